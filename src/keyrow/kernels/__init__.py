@@ -1,0 +1,1 @@
+"""Kernels over addresses and scalars. They trust their callers, who validate."""

@@ -1,0 +1,1 @@
+"""Numba kernels. Start with `compiler.py`, which says how one is written and launched."""

@@ -1,0 +1,191 @@
+"""How a CPU kernel is written, compiled, cached and launched.
+
+A kernel is a function over a range, whose annotations are its C signature::
+
+    @kernel
+    def count_negative(start: int, stop: int, values: Int64s) -> int:
+        return ...
+
+A job is `(size, grain, *arguments)`: the range `[0, size)`, claimed by threads in pieces of
+`grain`. One launch takes any number of jobs, and gives for each the sum of what its pieces
+returned. Kernels neither allocate nor raise: scratch space comes in as an argument, and bad input
+is reported through the result.
+"""
+
+import ctypes
+import hashlib
+import inspect
+import re
+import struct
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from keyrow.kernels.cpu import threads
+from keyrow.kernels.cpu.pointers import Int64s, advance, fetch_add
+
+Job = tuple[Any, ...]
+
+# A job in memory is these words and then its arguments, a word each.
+_CURSOR, _RESULT, _SIZE, _GRAIN, _ARGUMENTS = range(5)
+_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_SCALARS = {int: types.int64, bool: types.int64, float: types.float64}
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """A helper that kernels call, compiled for each set of argument types and inlined."""
+    return numba.njit(function, forceinline=True, **_OPTIONS)
+
+
+class Kernel:
+    """A function over a range, compiled on its first launch. See the module's docstring."""
+
+    def __init__(self, body: Callable[..., int | None], variant: str = "") -> None:
+        self._body = body
+        self._name = f"{body.__name__}_{variant}" if variant else body.__name__
+        parameters = list(inspect.signature(body, eval_str=True).parameters.values())[2:]
+        self._types = [_SCALARS.get(p.annotation, p.annotation) for p in parameters]
+        codes = "".join("d" if kind == types.float64 else "q" for kind in self._types)
+        self._pack = struct.Struct(f"16xqq{codes}").pack
+        self._words = _ARGUMENTS + len(codes)
+
+    def launch(self, jobs: Sequence[Job], *, parallel: bool = True) -> list[int]:
+        """Run jobs whose pointers are addresses, 0 for none. The caller keeps the memory alive."""
+        if not jobs:
+            return []
+        pack = self._pack
+        work = bytearray(struct.pack("q", len(jobs)) + b"".join([pack(*job) for job in jobs]))
+        several_pieces = len(jobs) > 1 or jobs[0][0] > jobs[0][1]
+        threads.fan_out(
+            self._entry,
+            ctypes.addressof(ctypes.c_char.from_buffer(work)),
+            threads.available() if parallel and several_pieces else 1,
+        )
+        return memoryview(work).cast("q")[1 + _RESULT :: self._words].tolist()
+
+    def __call__(self, size: int, *arguments: Any, grain: int | None = None) -> int:
+        """Run one job on arrays, tensors, addresses or None; in one piece unless given `grain`."""
+        words = [
+            _address(argument, kind) if isinstance(kind, types.CPointer) else argument
+            for argument, kind in zip(arguments, self._types, strict=True)
+        ]
+        return self.launch([(size, max(grain or size, 1), *words)])[0]
+
+    @cached_property
+    def _entry(self) -> Callable[[int], None]:
+        # Numba keys its cache by a function's name, code and closure, and sees no change in the
+        # helpers that it calls. So the body goes in as a global, and the sources into the name.
+        name = f"{self._name}_{_digest(Path(inspect.getfile(self._body)))}"
+        scope = {
+            **globals(),
+            "_body": numba.njit(self._body, **_OPTIONS),
+            "_unpack": _unpacker(self._types),
+            "_WORDS": self._words,
+        }
+        function = FunctionType(_work_through_jobs.__code__, scope, name)
+        function.__qualname__ = name
+        self._compiled = _compile(function)  # owns the machine code
+        return threads.Entry(self._compiled.address)
+
+
+def kernel(body: Callable[..., int | None], variant: str = "") -> Kernel:
+    """Make a kernel. A factory that specialises one body names each result with `variant`."""
+    return Kernel(body, variant)
+
+
+_body: Any
+_unpack: Any
+_WORDS: int
+
+
+def _work_through_jobs(work: Int64s) -> None:
+    """What every thread runs: claim pieces of each job in turn until none is left."""
+    for number in range(work[0]):
+        job = advance(work, 1 + number * _WORDS)  # noqa: F821
+        size, grain = job[_SIZE], job[_GRAIN]
+        arguments = _unpack(job)  # noqa: F821
+        while True:
+            start = fetch_add(job, _CURSOR, grain)
+            if start >= size:
+                break
+            stop = min(start + grain, size)
+            _report(job, _body(start, stop, *arguments))  # noqa: F821
+
+
+@inline
+def _report(job: Int64s, result: int | None) -> None:
+    if result is not None:
+        fetch_add(job, _RESULT, result)
+
+
+def _unpacker(kinds: list[Any]) -> Any:
+    arguments = types.Tuple(kinds)
+
+    @intrinsic
+    def unpack(_: Any, job: Any) -> Any:
+        def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            values = []
+            for position, kind in enumerate(kinds, _ARGUMENTS):
+                word = builder.gep(args[0], [ir.IntType(64)(position)])
+                typed = builder.bitcast(word, context.get_value_type(kind).as_pointer())
+                values.append(builder.load(typed))
+            return context.make_tuple(builder, arguments, values)
+
+        return arguments(job), emit
+
+    return unpack
+
+
+def _compile(function: Callable[..., None]) -> Any:
+    """Numba caches beside the package or, if that is read-only, in the user's cache folder.
+
+    Its key includes the CPU's model and features, so machines can share a cache.
+    """
+    signature = types.void(Int64s)
+    try:
+        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+    except (RuntimeError, OSError) as error:
+        if isinstance(error, RuntimeError) and "cannot cache" not in str(error):
+            raise
+    warnings.warn(
+        "keyrow cannot write its kernel cache, so each process compiles anew. "
+        "Set NUMBA_CACHE_DIR to a writable folder.",
+        stacklevel=1,
+    )
+    return numba.cfunc(signature, error_model="numpy")(function)
+
+
+@cache
+def _digest(module: Path) -> str:
+    """A fingerprint of a kernel's module and of every kernel module that it imports."""
+    sources, pending = {}, [module]
+    while pending:
+        path = pending.pop()
+        if path not in sources:
+            sources[path] = path.read_bytes()
+            imported = re.findall(rb"^from keyrow\.kernels\.cpu\.(\w+) ", sources[path], re.M)
+            pending += [Path(__file__).with_name(f"{name.decode()}.py") for name in imported]
+    return hashlib.sha256(b"".join(sources.values())).hexdigest()[:12]
+
+
+def _address(argument: Any, pointer: Any) -> int:
+    """The address of an argument's first element, after checking the size of its elements."""
+    if isinstance(argument, np.ndarray):
+        address, width = argument.__array_interface__["data"][0], argument.itemsize
+    elif isinstance(argument, torch.Tensor) and argument.is_cpu:
+        address, width = argument.data_ptr(), argument.element_size()
+    else:
+        return 0 if argument is None else argument.__index__()
+    if pointer.dtype != types.uint8 and width * 8 != pointer.dtype.bitwidth:
+        raise AssertionError(f"a kernel that takes {pointer} was handed {argument.dtype}")
+    return int(address)

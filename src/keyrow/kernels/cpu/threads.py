@@ -1,0 +1,75 @@
+"""The one place that fans work out to threads.
+
+Work runs on torch's own OpenMP team. A second pool would fight it for the cores, because the
+team spins for a while after each torch op.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import torch
+
+Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+_FORKED_WITHOUT_EXEC = 0x40
+
+
+def _born_of_fork() -> bool:
+    """Whether the fork came before this import, where no at-fork hook could see it."""
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except OSError:
+        return False
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+_forked = _born_of_fork()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def available() -> int:
+    """How many threads a launch from here may use.
+
+    A forked child has lost the team's threads and would wait for them for ever. A background
+    thread stays serial so that it does not take cores from the training step.
+    """
+    if _forked or threading.current_thread() is not threading.main_thread():
+        return 1
+    return torch.get_num_threads()
+
+
+def fan_out(entry: Callable[[int], None], work: int, threads: int) -> None:
+    """Call the C function `entry(work)` on `threads` threads at once, without the GIL."""
+    if threads <= 1:
+        entry(work)
+    elif parallel := _openmp_parallel():
+        parallel(entry, work, threads, 0)
+    else:
+        list(_plain_pool().map(entry, [work] * threads))
+
+
+@cache
+def _openmp_parallel() -> Callable[..., None] | None:
+    # Looking the symbol up through torch's library finds the very runtime that torch links.
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes = [Entry, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+        parallel.restype = None
+    return parallel
+
+
+@cache
+def _plain_pool() -> ThreadPoolExecutor:
+    """For builds of torch whose OpenMP lacks the GNU entry points."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="keyrow")

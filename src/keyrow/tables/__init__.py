@@ -1,0 +1,1 @@
+"""Where rows live: the id index, row storage, and the tables built on them."""
