@@ -134,7 +134,9 @@ def _from_numpy(values: np.ndarray, name: str) -> np.ndarray:
         return np.where(present, _from_numpy(values.filled(0), name), NULL_ID)
     if kind in "iu":
         # Torch takes neither negative strides nor read-only memory.
-        return np.require(np.asarray(values).astype(np.int64, copy=False), requirements="CAW")
+        return np.require(
+            np.asarray(values).astype(np.int64, copy=False), requirements=["C", "A", "W"]
+        )
     if kind == "f":
         return _from_floats(values, float(np.finfo(values.dtype).eps))
     if kind in "OUST":
@@ -202,8 +204,9 @@ def _spell(position: int, value: Any) -> bytes:
         if math.isnan(value):
             return b""
         limit = min(2 / float(np.finfo(type(value)).eps), 2.0**53)
-        if abs(value) >= limit or not float(value).is_integer():
-            raise BadIdValueError(position, _float_fault(float(value), limit))
+        value = float(value)
+        if abs(value) >= limit or not value.is_integer():
+            raise BadIdValueError(position, _float_fault(value, limit))
     elif isinstance(value, Decimal):
         if not value.is_finite() or value != value.to_integral_value():
             raise BadIdValueError(position, f"{value} is not a whole number, so it cannot be an id")

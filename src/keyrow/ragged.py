@@ -230,7 +230,7 @@ def _tensor(data: Any, name: str) -> Tensor:
             raise InvalidTypeError(f"{name} must be a dense tensor; see Ragged.from_nested")
         return data
     if isinstance(data, np.ndarray):
-        data = np.require(data, requirements="CW")
+        data = np.require(data, requirements=["C", "W"])
     elif isinstance(data, Sequence) and not data:
         return torch.empty(0, dtype=torch.int64)
     try:

@@ -83,7 +83,7 @@ def _canonical_decimal(text: Bytes, size: int) -> tuple[bool, U]:
             return False, U(0)
         value = value * U(10) + digit
     if first:
-        return value <= _MOST_NEGATIVE, U(0) - value
+        return bool(value <= _MOST_NEGATIVE), U(0) - value
     return True, value
 
 
