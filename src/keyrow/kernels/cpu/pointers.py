@@ -35,6 +35,12 @@ def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, shape, name), args)
 
 
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    """Emit a prefetch of data, for reading, into every level of the cache."""
+    line = builder.bitcast(pointer, cgutils.voidptr_t)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+
+
 @intrinsic
 def pointer_to(_: Any, address: Any, dtype: Any) -> Any:
     """`address`, an integer, as a pointer to `dtype`, such as `np.float32`."""
@@ -69,8 +75,7 @@ def prefetch(_: Any, pointer: Any, position: Any) -> Any:
     """Start loading the cache line of `pointer[position]`. Harmless at any address."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        line = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+        emit_prefetch(builder, builder.gep(args[0], [args[1]]))
 
     return types.void(pointer, types.int64), emit
 

@@ -1,0 +1,195 @@
+"""The map from id to slot: open addressing over buckets of one cache line.
+
+A bucket holds five int64 ids, their five int32 slots plus one (0 is an empty lane), and an int32
+count of the ids that had to pass it by because it was full. So all zeros is an empty index, no id
+is reserved, a lookup is one cache miss and one vector compare, and removal leaves no tombstone.
+Lanes fill from the left. Mapped tables store this layout.
+"""
+
+import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from keyrow.kernels.cpu.compiler import inline, kernel
+from keyrow.kernels.cpu.hashing import home_of
+from keyrow.kernels.cpu.pointers import Int32s, Int64s, address_of, advance, pointer_to, prefetch
+from keyrow.kernels.cpu.simd import equal_lanes, load, span_at
+
+LANES = 5
+BUCKET_WORDS = 8
+# Slots below zero read as "no row". `insert` gives a row to MISSING ones and leaves others be.
+MISSING, DECLINED = -1, -2
+
+_PASSED_BY = LANES
+_LOOKAHEAD = 24
+
+
+@inline
+def _ids_in(buckets: Int64s, bucket: int) -> Int64s:
+    return advance(buckets, bucket * BUCKET_WORDS)
+
+
+@inline
+def _slots_in(buckets: Int64s, bucket: int) -> Int32s:
+    return pointer_to(address_of(buckets) + 8 * (bucket * BUCKET_WORDS + LANES), np.int32)
+
+
+@inline
+def _next(bucket: int, bucket_count: int) -> int:
+    return bucket + 1 if bucket + 1 < bucket_count else 0
+
+
+@inline
+def _locate(buckets: Int64s, bucket_count: int, bucket: int, key: int) -> tuple[int, int]:
+    """The bucket and lane of `key`, searching from its home bucket; lane -1 if it is absent."""
+    for _ in range(bucket_count):  # bounded, so that a damaged file cannot loop for ever
+        matches = equal_lanes(load(_ids_in(buckets, bucket), span_at(0, 8)), key)
+        lane = trailing_zeros(matches | 1 << LANES)
+        slots = _slots_in(buckets, bucket)
+        if lane < LANES and slots[lane] > 0:
+            return bucket, lane
+        if slots[_PASSED_BY] == 0:
+            break
+        bucket = _next(bucket, bucket_count)
+    return bucket, -1
+
+
+@inline
+def _filled_lanes(slots: Int32s) -> int:
+    last_half = load(advance(slots, -2), span_at(0, 8))
+    return trailing_zeros(equal_lanes(last_half, 0) >> 2 | 1 << LANES)
+
+
+@inline
+def _put(buckets: Int64s, bucket_count: int, bucket: int, key: int, slot: int) -> None:
+    """Add an absent key. The caller has made room."""
+    while True:
+        slots = _slots_in(buckets, bucket)
+        lane = _filled_lanes(slots)
+        if lane < LANES:
+            _ids_in(buckets, bucket)[lane] = key
+            slots[lane] = slot + 1
+            return
+        slots[_PASSED_BY] += 1
+        bucket = _next(bucket, bucket_count)
+
+
+@kernel
+def find(
+    start: int, stop: int, buckets: Int64s, bucket_count: int, ids: Int64s, slots: Int32s
+) -> int:
+    """Write each id's slot, or MISSING, and count the missing."""
+    for i in range(start, stop):  # a loop of its own, so that the hashing is vectorised
+        slots[i] = home_of(ids[i], bucket_count)
+    for i in range(start, min(start + _LOOKAHEAD, stop)):
+        prefetch(buckets, slots[i] * BUCKET_WORDS)
+    missing = 0
+    for i in range(start, stop):
+        prefetch(buckets, slots[min(i + _LOOKAHEAD, stop - 1)] * BUCKET_WORDS)
+        bucket, lane = _locate(buckets, bucket_count, np.int64(slots[i]), ids[i])
+        if lane >= 0:
+            slots[i] = _slots_in(buckets, bucket)[lane] - 1
+        else:
+            slots[i] = MISSING
+            missing += 1
+    return missing
+
+
+@kernel
+def insert(
+    start: int,
+    stop: int,
+    buckets: Int64s,
+    bucket_count: int,
+    ids: Int64s,
+    slots: Int32s,
+    id_of_slot: Int64s,
+    free: Int32s,
+    free_count: int,
+    unused: int,
+    limit: int,
+    added: Int32s,
+) -> int:
+    """Give slots to at most `limit` distinct MISSING ids; list them in `added` and count them.
+
+    Slots come off the top of the stack `free`, then upwards from `unused`. Runs in one piece.
+    """
+    count = 0
+    for i in range(start, stop):
+        ahead = min(i + _LOOKAHEAD, stop - 1)
+        if slots[ahead] == MISSING:
+            prefetch(buckets, home_of(ids[ahead], bucket_count) * BUCKET_WORDS)
+        if slots[i] != MISSING:
+            continue
+        home = home_of(ids[i], bucket_count)
+        bucket, lane = _locate(buckets, bucket_count, home, ids[i])
+        if lane >= 0:
+            slots[i] = _slots_in(buckets, bucket)[lane] - 1
+        elif count < limit:
+            reused = free_count - 1 - count
+            slot = np.int64(free[reused]) if reused >= 0 else unused - 1 - reused
+            if reused >= _LOOKAHEAD:
+                prefetch(id_of_slot, free[reused - _LOOKAHEAD])
+            _put(buckets, bucket_count, home, ids[i], slot)
+            id_of_slot[slot] = ids[i]
+            slots[i] = added[count] = slot
+            count += 1
+    return count
+
+
+@kernel
+def erase(
+    start: int,
+    stop: int,
+    buckets: Int64s,
+    bucket_count: int,
+    id_of_slot: Int64s,
+    slots: Int32s,
+    erased: Int32s,
+) -> int:
+    """Drop the ids in `slots`, skipping slots that hold none; list and count those dropped."""
+    count = 0
+    for i in range(start, stop):
+        prefetch(id_of_slot, slots[min(i + 2 * _LOOKAHEAD, stop - 1)])
+        ahead = id_of_slot[slots[min(i + _LOOKAHEAD, stop - 1)]]
+        prefetch(buckets, home_of(ahead, bucket_count) * BUCKET_WORDS)
+        key = id_of_slot[slots[i]]
+        passed = home_of(key, bucket_count)
+        bucket, lane = _locate(buckets, bucket_count, passed, key)
+        lane_ids, lane_slots = _ids_in(buckets, bucket), _slots_in(buckets, bucket)
+        if lane < 0 or lane_slots[lane] != slots[i] + 1:
+            continue
+        last = _filled_lanes(lane_slots) - 1
+        lane_ids[lane], lane_slots[lane] = lane_ids[last], lane_slots[last]
+        lane_slots[last] = 0
+        while passed != bucket:
+            _slots_in(buckets, passed)[_PASSED_BY] -= 1
+            passed = _next(passed, bucket_count)
+        erased[count] = slots[i]
+        count += 1
+    return count
+
+
+@kernel
+def rehash(start: int, stop: int, old: Int64s, buckets: Int64s, bucket_count: int) -> None:
+    """Copy buckets into an empty index. Homes keep their order, so both are walked in sequence."""
+    for bucket in range(start, stop):
+        lane_ids, lane_slots = _ids_in(old, bucket), _slots_in(old, bucket)
+        for lane in range(_filled_lanes(lane_slots)):
+            key = lane_ids[lane]
+            _put(buckets, bucket_count, home_of(key, bucket_count), key, lane_slots[lane] - 1)
+
+
+@kernel
+def assign(
+    start: int, stop: int, buckets: Int64s, bucket_count: int, ids: Int64s, slots: Int32s
+) -> int:
+    """Map each id to the slot beside it. Ids already there keep theirs, and are counted."""
+    repeated = 0
+    for i in range(start, stop):
+        prefetch(buckets, home_of(ids[min(i + _LOOKAHEAD, stop - 1)], bucket_count) * BUCKET_WORDS)
+        home = home_of(ids[i], bucket_count)
+        if _locate(buckets, bucket_count, home, ids[i])[1] >= 0:
+            repeated += 1
+        else:
+            _put(buckets, bucket_count, home, ids[i], slots[i])
+    return repeated

@@ -1,0 +1,61 @@
+"""Copy whole rows of any dtype by slot. Widths count bytes."""
+
+from keyrow.kernels.cpu.compiler import inline, kernel
+from keyrow.kernels.cpu.pointers import CACHE_LINE, Bytes, Int32s, advance, prefetch
+from keyrow.kernels.cpu.simd import Span, load, store, tiled
+
+_LOOKAHEAD = 16
+# Further into a row, the CPU's own prefetcher takes over.
+_PREFETCHED_BYTES = 512
+
+
+def grain_for(row_bytes: int) -> int:
+    """Rows a piece: enough work to be worth a thread."""
+    return max(1, (1 << 17) // max(row_bytes, CACHE_LINE))
+
+
+@inline
+def prefetch_row(row: Bytes, width: int) -> None:
+    """Prefetch a row's first lines, with the one into which it may straddle."""
+    stop = min(width, _PREFETCHED_BYTES)
+    for offset in range(0, stop - 1, CACHE_LINE):
+        prefetch(row, offset)
+    prefetch(row, stop - 1)
+
+
+@tiled(64, 16, 4, 1)
+def _copy(span: Span, source: Bytes, target: Bytes) -> None:
+    store(target, span, load(source, span))
+
+
+@tiled(64, 4, 1)
+def _zero(span: Span, target: Bytes) -> None:
+    store(target, span, 0)
+
+
+@kernel
+def gather(start: int, stop: int, rows: Bytes, width: int, slots: Int32s, out: Bytes) -> None:
+    """`out[i] = rows[slots[i]]`, or zeros for a negative slot."""
+    for i in range(start, stop):
+        prefetch_row(advance(rows, slots[min(i + _LOOKAHEAD, stop - 1)] * width), width)
+        if slots[i] >= 0:
+            _copy(width, advance(rows, slots[i] * width), advance(out, i * width))
+        else:
+            _zero(width, advance(out, i * width))
+
+
+@kernel
+def scatter(start: int, stop: int, rows: Bytes, width: int, slots: Int32s, values: Bytes) -> None:
+    """`rows[slots[i]] = values[i]`, skipping negative slots. In one piece, the last one wins."""
+    for i in range(start, stop):
+        prefetch_row(advance(rows, slots[min(i + _LOOKAHEAD, stop - 1)] * width), width)
+        if slots[i] >= 0:
+            _copy(width, advance(values, i * width), advance(rows, slots[i] * width))
+
+
+@kernel
+def clear(start: int, stop: int, rows: Bytes, width: int, slots: Int32s) -> None:
+    """`rows[slots[i]] = 0`."""
+    for i in range(start, stop):
+        prefetch_row(advance(rows, slots[min(i + _LOOKAHEAD, stop - 1)] * width), width)
+        _zero(width, advance(rows, slots[i] * width))

@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# No deadline: a kernel's first call compiles it.
+settings.register_profile(
+    "keyrow",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("keyrow")
+
+
+@pytest.fixture(autouse=True)
+def _seed_torch():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder that holds ml-latest-small, open-bandit and minionerec-sid."""
+    folder = os.environ.get("KEYROW_TEST_DATA")
+    if not folder:
+        pytest.skip("set KEYROW_TEST_DATA to the folder of real data sets")
+    return Path(folder)
