@@ -1,0 +1,117 @@
+"""XXH64 with seed 0: of a short key inside a kernel, and of a stream as a checksum."""
+
+import numpy as np
+
+from keyrow.kernels.cpu.compiler import inline, kernel
+from keyrow.kernels.cpu.pointers import Bytes, UInt64s, advance
+
+# Numba turns a mix of signed and unsigned integers into a float, so every constant is unsigned.
+U = np.uint64
+Lanes = tuple[U, U, U, U]
+
+_P1, _P2, _P3 = U(0x9E3779B185EBCA87), U(0xC2B2AE3D27D4EB4F), U(0x165667B19E3779F9)
+_P4, _P5 = U(0x85EBCA77C2B2AE63), U(0x27D4EB2F165667C5)
+_FIRST_LANES = (U((int(_P1) + int(_P2)) % 2**64), _P2, U(0), U(2**64 - int(_P1)))
+_STRIPE = 32
+
+
+@inline
+def _rotate(word: U, bits: int) -> U:
+    return (word << U(bits)) | (word >> U(64 - bits))
+
+
+@inline
+def _four_bytes(data: Bytes, at: int) -> U:
+    """Little-endian, at any alignment. LLVM makes one load of it."""
+    low = U(data[at]) | U(data[at + 1]) << U(8)
+    return low | U(data[at + 2]) << U(16) | U(data[at + 3]) << U(24)
+
+
+@inline
+def _eight_bytes(data: Bytes, at: int) -> U:
+    return _four_bytes(data, at) | _four_bytes(data, at + 4) << U(32)
+
+
+@inline
+def _mix(lane: U, word: U) -> U:
+    return _rotate(lane + word * _P2, 31) * _P1
+
+
+@inline
+def _absorb(lanes: Lanes, data: Bytes, stripes: int) -> Lanes:
+    a, b, c, d = lanes
+    for at in range(0, stripes * _STRIPE, _STRIPE):
+        a = _mix(a, _eight_bytes(data, at))
+        b = _mix(b, _eight_bytes(data, at + 8))
+        c = _mix(c, _eight_bytes(data, at + 16))
+        d = _mix(d, _eight_bytes(data, at + 24))
+    return a, b, c, d
+
+
+@inline
+def _finish(lanes: Lanes, tail: Bytes, size: int) -> U:
+    """The hash of `size` bytes, of which the lanes hold all whole stripes and `tail` the rest."""
+    state = _P5
+    if size >= _STRIPE:
+        a, b, c, d = lanes
+        state = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
+        for lane in lanes:
+            state = (state ^ _mix(U(0), lane)) * _P1 + _P4
+    state += U(size)
+    at, end = 0, size % _STRIPE
+    while at + 8 <= end:
+        state = _rotate(state ^ _mix(U(0), _eight_bytes(tail, at)), 27) * _P1 + _P4
+        at += 8
+    if at + 4 <= end:
+        state = _rotate(state ^ _four_bytes(tail, at) * _P1, 23) * _P2 + _P3
+        at += 4
+    while at < end:
+        state = _rotate(state ^ U(tail[at]) * _P5, 11) * _P1
+        at += 1
+    state = (state ^ state >> U(33)) * _P2
+    state = (state ^ state >> U(29)) * _P3
+    return state ^ state >> U(32)
+
+
+@inline
+def xxh64(data: Bytes, size: int) -> U:
+    stripes = size // _STRIPE
+    return _finish(_absorb(_FIRST_LANES, data, stripes), advance(data, stripes * _STRIPE), size)
+
+
+@kernel
+def _continue_hash(_: int, __: int, lanes: UInt64s, data: Bytes, stripes: int, size: int) -> int:
+    """Absorb `stripes` into the lanes. Gives the hash of `size` bytes that end with the rest."""
+    after = _absorb((lanes[0], lanes[1], lanes[2], lanes[3]), data, stripes)
+    lanes[0], lanes[1], lanes[2], lanes[3] = after
+    return np.int64(_finish(after, advance(data, stripes * _STRIPE), size))  # type: ignore[return-value]
+
+
+class Checksum:
+    """The hash of bytes that come in pieces of any size."""
+
+    def __init__(self) -> None:
+        self._lanes = np.array(_FIRST_LANES)
+        self._tail = np.empty(0, np.uint8)
+        self._size = 0
+        self._hash = 0xEF46DB3751D8E999
+
+    def update(self, data: np.ndarray) -> None:
+        """Add a contiguous vector of uint8."""
+        if len(self._tail):
+            missing = _STRIPE - len(self._tail)
+            self._add(np.concatenate([self._tail, data[:missing]]))
+            data = data[missing:]
+        if len(data):
+            self._add(data)
+
+    def hexdigest(self) -> str:
+        """Sixteen digits, as `xxhsum` prints them."""
+        return f"{self._hash % 2**64:016x}"
+
+    def _add(self, data: np.ndarray) -> None:
+        """Add bytes that start with the tail so far."""
+        stripes = len(data) // _STRIPE
+        self._size += len(data) - len(self._tail)
+        self._hash = _continue_hash(1, self._lanes, data, stripes, self._size)
+        self._tail = data[stripes * _STRIPE :].copy()
