@@ -1,0 +1,135 @@
+"""Gather stored rows at the speed of a copy, widening float16 and int8 to float32 on the way."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from keyrow.kernels.cpu.compiler import Kernel, inline, kernel
+from keyrow.kernels.cpu.pointers import (
+    CACHE_LINE,
+    I32,
+    Bytes,
+    Floats,
+    Int32s,
+    address_of,
+    advance,
+    pointer_to,
+    prefetch,
+)
+from keyrow.kernels.cpu.simd import Span, Vector, load, span_at, store
+
+_LANES = CACHE_LINE // 4
+# How far the prefetches run ahead of the copy, in bytes of output.
+_LEAD = 4096
+
+
+@intrinsic
+def _widen(_: Any, stored: Any, scale: Any) -> Any:
+    """float32 from int8 times `scale`, from the bits of float16, or from float32 bit for bit."""
+    result = Vector(types.float32, stored.lanes)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        floats = context.get_value_type(result)
+        if stored.dtype == types.uint16:
+            halves = builder.bitcast(args[0], ir.VectorType(ir.HalfType(), stored.lanes))
+            return builder.fpext(halves, floats)
+        if stored.dtype == types.int8:
+            first = builder.insert_element(floats(ir.Undefined), args[1], I32(0))
+            scales = builder.shuffle_vector(first, first, ir.VectorType(I32, stored.lanes)(None))
+            return builder.fmul(builder.sitofp(args[0], floats), scales)
+        return args[0]
+
+    return result(stored, types.float32), emit
+
+
+@intrinsic
+def _stream(_: Any, row: Any, span: Any, line: Any) -> Any:
+    """Write an aligned cache line straight to memory, without first reading it into the cache."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), args[2].type.as_pointer())
+        instruction = builder.store(args[2], address, align=CACHE_LINE)
+        instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+    return types.void(row, span, line), emit
+
+
+@intrinsic
+def _fence(_: Any) -> Any:
+    """Make streamed lines visible to other cores."""
+
+    def emit(_: Any, builder: Any, __: Any, ___: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
+@inline
+def _copy(row: Any, scale: float, out: Floats, span: Span) -> None:
+    store(out, span, _widen(load(row, span), scale))
+
+
+@inline
+def _copy_row(row: Any, ahead: Any, scale: float, out: Floats, width: int, stream: bool) -> None:
+    for column in range(0, width - _LANES + 1, _LANES):
+        prefetch(ahead, column)
+        span = span_at(column, _LANES)
+        if stream:
+            _stream(out, span, _widen(load(row, span), scale))
+        else:
+            _copy(row, scale, out, span)
+    if width < _LANES:
+        prefetch(ahead, 0)
+        for column in range(width):
+            _copy(row, scale, out, span_at(column, 1))
+    elif width % _LANES:
+        prefetch(ahead, width - _LANES)
+        _copy(row, scale, out, span_at(width - _LANES, _LANES))
+    prefetch(ahead, width - 1)
+
+
+def _gather(stored: type) -> Kernel:
+    def gather(
+        start: int,
+        stop: int,
+        slots: Int32s,
+        rows: Bytes,
+        scales: Floats,
+        count: int,
+        width: int,
+        out: Floats,
+        found: Bytes,
+        bypass_cache: bool,
+    ) -> None:
+        """Row `slots[i]` into `out[i]`. A slot outside `[0, count)` is not found: zeros."""
+        # Only whole lines can be streamed. Sharing one with a plain store is ten times slower.
+        stream = bypass_cache != 0 and width % _LANES == 0 and address_of(out) % CACHE_LINE == 0
+        table = pointer_to(address_of(rows), stored)
+        lead = min(max(_LEAD // (4 * width), 1), 16)
+        for i in range(start, stop):
+            slot, coming = slots[i], slots[min(i + lead, stop - 1)]
+            target = advance(out, i * width)
+            found[i] = present = 0 <= slot < count
+            if not present:
+                for column in range(width):
+                    target[column] = 0
+                continue
+            scale = np.float32(1)
+            if address_of(scales):
+                prefetch(scales, coming)
+                scale = scales[slot]
+            row, ahead = advance(table, slot * width), advance(table, coming * width)
+            _copy_row(row, ahead, scale, target, width, stream)
+        if stream:
+            _fence()
+
+    return kernel(gather, stored.__name__)
+
+
+# Copying moves bits and computes nothing, so it also serves int64, as pairs of float32.
+copy_rows = _gather(np.float32)
+widen_float16_rows = _gather(np.uint16)
+widen_int8_rows = _gather(np.int8)
