@@ -22,8 +22,10 @@ from keyrow.kernels.cpu.pointers import (
 from keyrow.kernels.cpu.simd import Span, Vector, load, span_at, store
 
 _LANES = CACHE_LINE // 4
-# How far the prefetches run ahead of the copy, in bytes of output.
-_LEAD = 4096
+# One core gets more from memory by following several rows at once, a strip of columns at a time.
+_ABREAST, _STRIP = 8, 128
+# How far the prefetches run ahead of the copy, in columns.
+_LEAD = 1024
 
 
 @intrinsic
@@ -73,8 +75,12 @@ def _copy(row: Any, scale: float, out: Floats, span: Span) -> None:
 
 
 @inline
-def _copy_row(row: Any, ahead: Any, scale: float, out: Floats, width: int, stream: bool) -> None:
-    for column in range(0, width - _LANES + 1, _LANES):
+def _copy_strip(
+    row: Any, ahead: Any, scale: float, out: Floats, first: int, width: int, stream: bool
+) -> None:
+    """Copy the strip that starts at column `first`, and prefetch the same of the row `ahead`."""
+    stop = min(first + _STRIP, width)
+    for column in range(first, stop - _LANES + 1, _LANES):
         prefetch(ahead, column)
         span = span_at(column, _LANES)
         if stream:
@@ -85,10 +91,10 @@ def _copy_row(row: Any, ahead: Any, scale: float, out: Floats, width: int, strea
         prefetch(ahead, 0)
         for column in range(width):
             _copy(row, scale, out, span_at(column, 1))
-    elif width % _LANES:
+    elif stop % _LANES:
         prefetch(ahead, width - _LANES)
         _copy(row, scale, out, span_at(width - _LANES, _LANES))
-    prefetch(ahead, width - 1)
+    prefetch(ahead, stop - 1)
 
 
 def _gather(stored: type) -> Kernel:
@@ -108,21 +114,23 @@ def _gather(stored: type) -> Kernel:
         # Only whole lines can be streamed. Sharing one with a plain store is ten times slower.
         stream = bypass_cache != 0 and width % _LANES == 0 and address_of(out) % CACHE_LINE == 0
         table = pointer_to(address_of(rows), stored)
-        lead = min(max(_LEAD // (4 * width), 1), 16)
-        for i in range(start, stop):
-            slot, coming = slots[i], slots[min(i + lead, stop - 1)]
-            target = advance(out, i * width)
-            found[i] = present = 0 <= slot < count
-            if not present:
-                for column in range(width):
-                    target[column] = 0
-                continue
-            scale = np.float32(1)
-            if address_of(scales):
-                prefetch(scales, coming)
-                scale = scales[slot]
-            row, ahead = advance(table, slot * width), advance(table, coming * width)
-            _copy_row(row, ahead, scale, target, width, stream)
+        lead = min(max(_LEAD // width, _ABREAST), 16)
+        for group in range(start, stop, _ABREAST):
+            for first in range(0, width, _STRIP):
+                for i in range(group, min(group + _ABREAST, stop)):
+                    slot, coming = slots[i], slots[min(i + lead, stop - 1)]
+                    target = advance(out, i * width)
+                    found[i] = present = 0 <= slot < count
+                    if not present:
+                        for column in range(first, min(first + _STRIP, width)):
+                            target[column] = 0
+                        continue
+                    scale = np.float32(1)
+                    if address_of(scales):
+                        prefetch(scales, coming)
+                        scale = scales[slot]
+                    row, ahead = advance(table, slot * width), advance(table, coming * width)
+                    _copy_strip(row, ahead, scale, target, first, width, stream)
         if stream:
             _fence()
 
