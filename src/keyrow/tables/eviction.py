@@ -20,7 +20,7 @@ _USES_PER_ERA, _SHORTEST_ERA = 10, 1000
 class Eviction:
     """Recency and frequency for each slot. A row is pinned from its lookup to the next step."""
 
-    CLOCKS = ("tick", "era", "uses_this_era", "hand")
+    CLOCKS = ("tick", "era", "uses_this_era", "hand", "ticks_this_step")
 
     def __init__(self, capacity: int, policy: str) -> None:
         self.capacity, self.policy = capacity, policy
@@ -56,12 +56,12 @@ class Eviction:
 
     def count_pinned(self, slots: np.ndarray) -> int:
         """How many of these distinct slots are pinned."""
-        if not self.pinned:
+        if not self.ticks_this_step:
             return 0
         clocks = self.tick, self.ticks_this_step
         return kernels.count_pinned(len(slots), self.uses.address, slots, *clocks)
 
-    def counts(self, slots: np.ndarray) -> np.ndarray:
+    def counts(self, slots: np.ndarray | slice) -> np.ndarray:
         """How often each slot was used, as last written down."""
         return self.uses.flat(self.uses.reserved)[slots] >> kernels.COUNT_SHIFT & kernels.MAX_COUNT
 

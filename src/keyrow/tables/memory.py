@@ -8,6 +8,7 @@ import torch
 
 from keyrow.buffers import Buffers, address_of, ask_for_huge_pages, map_zeros, whole_pages
 from keyrow.kernels.cpu import rows as kernels
+from keyrow.pooling import engine_for
 
 _gathered = Buffers()
 
@@ -20,6 +21,9 @@ class AnyColumn(Protocol):
     device: torch.device
     row_bytes: int
     reserved: int
+
+    def data_ptr(self) -> int:
+        """Where the device's kernels find the rows, until the column grows."""
 
     def reserve(self, count: int) -> None:
         """Make room for `count` rows; new ones are zeros."""
@@ -45,6 +49,9 @@ class Column:
         self.row_bytes = width * dtype.itemsize
         self._adopt(map_zeros(reserve * self.row_bytes))
 
+    def data_ptr(self) -> int:
+        return self.address
+
     def reserve(self, count: int) -> None:
         """Make room for `count` rows; new ones are zeros. This may change `address`."""
         if count <= self.reserved:
@@ -68,7 +75,9 @@ class Column:
 
     def flat(self, count: int) -> np.ndarray:
         """Like `view`, as a flat NumPy array."""
-        return np.frombuffer(self._memory, str(self.dtype).removeprefix("torch."), count * self.width)
+        return np.frombuffer(
+            self._memory, str(self.dtype).removeprefix("torch."), count * self.width
+        )
 
     def gather(self, slots: np.ndarray, out: torch.Tensor | None = None) -> torch.Tensor:
         """A copy of the rows, with zeros for negative slots."""
@@ -92,3 +101,9 @@ class Column:
         self._memory = memory
         self.address = address_of(np.frombuffer(memory, np.uint8))
         self.reserved = len(memory) // self.row_bytes
+
+
+def column_on(device: torch.device, width: int) -> AnyColumn:
+    """An empty float32 column."""
+    engine_for(device)
+    return Column(width, torch.float32)

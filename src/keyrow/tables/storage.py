@@ -19,7 +19,9 @@ from keyrow.tables.changes import Changes
 from keyrow.tables.eviction import Eviction
 from keyrow.tables.expiry import Expiry
 from keyrow.tables.index import Index, erase_all, insert_all
-from keyrow.tables.memory import AnyColumn, Column
+from keyrow.tables.memory import AnyColumn, Column, column_on
+
+_MOVED_AT_ONCE = 64 << 20
 
 
 class Storage:
@@ -60,6 +62,17 @@ class Storage:
     def add_column(self, name: str, column: AnyColumn) -> None:
         column.reserve(self.index.extent)
         self.columns[name] = column
+
+    def move_to(self, device: torch.device) -> None:
+        """Move the columns, a piece at a time. The index and the policies stay on the host."""
+        moved = {name: column_on(device, column.width) for name, column in self.columns.items()}
+        for name, column in self.columns.items():
+            moved[name].reserve(self.index.extent)
+            piece = max(1, _MOVED_AT_ONCE // column.row_bytes)
+            for start in range(0, self.index.extent, piece):
+                slots = np.arange(start, min(start + piece, self.index.extent), dtype=np.int32)
+                moved[name].scatter(slots, column.gather(slots))
+        self.columns = moved
 
     def track_changes(self) -> Changes:
         """The record of changes, which starts with the first call."""

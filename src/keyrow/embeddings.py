@@ -1,0 +1,298 @@
+"""Features: which batch column goes through which source, and how its rows are pooled."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from keyrow.arguments import one_of, whole_number
+from keyrow.errors import InvalidTypeError, InvalidValueError, MissingKeyError, UsageError
+from keyrow.pooling.bags import MODES, Bags, parse
+from keyrow.pooling.distinct import distinct_all
+from keyrow.pooling.jobs import Pooling
+from keyrow.ragged import Ragged
+from keyrow.tables.lookup import refuse_during_backward
+from keyrow.tables.pooled import Request, plan, pool
+from keyrow.tables.source import Source, checked_rows
+from keyrow.tables.table import Table
+
+__all__ = ["Embeddings", "Feature", "Vectors"]
+
+_UNPOOLED = ("tile", None)
+
+
+@dataclass(frozen=True, eq=False)
+class Feature:
+    """One column of ids, the source of its rows, and their pooling.
+
+    Args:
+        source: A `Table`, `MappedTable`, `Cache` or other `Source`. Features may share one.
+        pool: "sum", "mean", "weighted_mean", "sqrtn" or "max" give `(B, D)`. "tile" gives
+            `(B, length, D)`, padded with zeros on the right. None gives a `Ragged` of rows.
+        column: The batch key; by default the feature's own name.
+        length: How many entries of each bag "tile" keeps. The others are not looked up.
+        keep: Whether those are the "first" or the "last" ones.
+        transform: A module applied once to each distinct row that is found, before pooling.
+        wait: Whether to wait for a `Cache`'s store. By default only in eval mode.
+    """
+
+    source: Source
+    _: KW_ONLY
+    pool: str | None = "sum"
+    column: str | None = None
+    length: int | None = None
+    keep: str = "first"
+    transform: nn.Module | None = None
+    wait: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.source, Source):
+            raise InvalidTypeError(
+                "source must be a Table, a MappedTable, a Cache or another Source, "
+                f"not {type(self.source).__name__}"
+            )
+        one_of(self.pool, "pool", [*MODES, *_UNPOOLED])
+        one_of(self.keep, "keep", ["first", "last"])
+        one_of(self.wait, "wait", [None, True, False])
+        if self.pool == "tile":
+            if self.length is None:
+                raise InvalidValueError('pool="tile" needs a length')
+            whole_number(self.length, "length")
+        elif self.length is not None or self.keep != "first":
+            raise InvalidValueError(f'length and keep are for pool="tile", not for {self.pool!r}')
+        if not isinstance(self.column, str | None):
+            raise InvalidTypeError(f"column must be a string, not {self.column!r}")
+        if not isinstance(self.transform, nn.Module | None):
+            raise InvalidTypeError(f"transform must be an nn.Module, not {self.transform!r}")
+        if not self.source.dtype.is_floating_point and (
+            self.pool not in _UNPOOLED or self.transform is not None
+        ):
+            raise InvalidValueError(
+                f'a source of {self.source.dtype} allows only pool=None or "tile", and no transform'
+            )
+
+
+class Vectors(Mapping[str, Any]):
+    """What `Embeddings` gives: a read-only mapping from feature name to tensor or `Ragged`."""
+
+    def __init__(self, features: dict[str, Any], joined: Tensor | None) -> None:
+        self._features, self._joined = features, joined
+
+    def concat(self) -> Tensor:
+        """The `(B, D)` features side by side, in their declared order, without a copy."""
+        if self._joined is None:
+            raise UsageError('there is nothing to concatenate: every pool is "tile" or None')
+        return self._joined
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._features:
+            raise MissingKeyError(f"there is no feature {name!r}, only {list(self._features)}")
+        return self._features[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._features)
+
+    def __len__(self) -> int:
+        return len(self._features)
+
+    def __repr__(self) -> str:
+        return f"Vectors({self._features})"
+
+
+class _Input(NamedTuple):
+    """A feature's ids and bags. `whole` is the bags as they came; `kept` says what a tile took."""
+
+    ids: Tensor
+    bags: Bags
+    whole: Bags
+    kept: Tensor | None = None
+
+
+class Embeddings(nn.Module):
+    """Looks up and pools all features of a batch together, in a few kernel launches.
+
+    A feature's source is the attribute `source_<name>` and its transform `transform_<name>`, for
+    the first feature that uses it. Those are their names in a checkpoint.
+
+    >>> emb = Embeddings({"user": Feature(Table(4)), "tags": Feature(Table(2), pool="mean")})
+    >>> out = emb({"user": torch.tensor([7, 8]), "tags": Ragged.from_lists([[1, 2], []])})
+    >>> out["tags"].shape, out.concat().shape
+    (torch.Size([2, 2]), torch.Size([2, 6]))
+    """
+
+    def __init__(self, features: Mapping[str, Feature]) -> None:
+        super().__init__()
+        if not isinstance(features, Mapping):
+            raise InvalidTypeError(f"features must map names to Features, not be {features!r}")
+        if not features:
+            raise InvalidValueError("features is empty")
+        self._features = dict(features)
+        seen = {id(None)}
+        for name, feature in self._features.items():
+            if not isinstance(name, str) or not isinstance(feature, Feature):
+                raise InvalidTypeError(
+                    f"features must map strings to Features, as in {{'user': Feature(table)}}, "
+                    f"but {name!r} maps to {type(feature).__name__}"
+                )
+            undotted = name.replace("%", "%25").replace(".", "%2E")
+            for role, part in ("source", feature.source), ("transform", feature.transform):
+                if id(part) not in seen:
+                    seen.add(id(part))
+                    setattr(self, f"{role}_{undotted}", part)
+
+    @property
+    def features(self) -> Mapping[str, Feature]:
+        """The features by name."""
+        return MappingProxyType(self._features)
+
+    def forward(self, batch: Mapping[str, Any]) -> Vectors:
+        """Pool the batch's columns, each a `Ragged`, or a `(B,)` or `(B, L)` tensor of ids."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._look_up)(batch)  # type: ignore[no-any-return]
+        return self._look_up(batch)
+
+    def _look_up(self, batch: Mapping[str, Any]) -> Vectors:
+        refuse_during_backward()
+        inputs = self._parse(batch)
+        # Tables come last, so that they stay unchanged if anything else fails.
+        poolings: dict[str, Pooling] = {}
+        requests: dict[str, Request] = {}
+        for name, feature in self._features.items():
+            source, (ids, bags, _, _) = feature.source, inputs[name]
+            mode = MODES.get(feature.pool or "sum", MODES["sum"])
+            if isinstance(source, Table):
+                requests[name] = Request(source, ids, bags, mode, feature.transform is not None)
+            else:
+                poolings[name] = self._read(name, inputs[name], mode, batch)
+        poolings.update(zip(requests, plan(list(requests.values())), strict=True))
+        return self._pool(poolings, inputs)
+
+    def _parse(self, batch: Mapping[str, Any]) -> dict[str, _Input]:
+        if not hasattr(batch, "keys"):
+            raise InvalidTypeError(f"batch must be a mapping, not {type(batch).__name__}")
+        columns: dict[str, tuple[Tensor, Bags]] = {}
+        inputs = {}
+        for name, feature in self._features.items():
+            column = name if feature.column is None else feature.column
+            if column not in columns:
+                columns[column] = parse(_value(batch, column, name), f"batch[{column!r}]")
+            ids, bags = columns[column]
+            if bags.weights is not None and not feature.source.dtype.is_floating_point:
+                raise InvalidValueError(f"feature {name!r} reads integers, which take no weights")
+            if feature.length is not None:
+                places, kept = bags.tiled(feature.length, feature.keep == "last")
+                inputs[name] = _Input(
+                    ids if len(kept) == len(ids) else ids[kept], places, bags, kept
+                )
+            else:
+                inputs[name] = _Input(ids, bags if feature.pool else bags.unpooled(), bags)
+        if len({bags.count for _, bags in columns.values()}) > 1:
+            sizes = {column: bags.count for column, (_, bags) in columns.items()}
+            raise InvalidValueError(f"the batch's columns have different batch sizes: {sizes}")
+        return inputs
+
+    def _read(self, name: str, given: _Input, mode: int, batch: Mapping[str, Any]) -> Pooling:
+        """Read each distinct row once from a source that is not trained."""
+        feature = self._features[name]
+        source = feature.source
+        [(ids, reverse)] = distinct_all([given.ids.numpy()])
+        wait = not self.training if feature.wait is None else feature.wait
+        read = source.read if wait else getattr(source, "lookup", source.read)
+        options = {}
+        if getattr(source, "_needs_keys", False):
+            column = name if feature.column is None else feature.column
+            keys = _keys(batch, column, given)
+            examples = np.empty(len(ids), np.int64)
+            examples[reverse] = (
+                np.arange(len(reverse)) if given.kept is None else given.kept.numpy()
+            )
+            options["keys"] = [keys[position] for position in examples.tolist()]
+        rows, found = checked_rows(source, read(torch.from_numpy(ids), **options), len(ids))
+        if feature.transform is not None and not bool(found.all()):
+            present = found.numpy(force=True)
+            rows = rows[found]
+            reverse = np.where(present, present.cumsum() - 1, -1).astype(np.int32)[reverse]
+        rows = rows.float() if rows.is_floating_point() else rows
+        return Pooling.of_matrix(rows, reverse, given.bags, mode)
+
+    def _pool(self, poolings: dict[str, Pooling], inputs: dict[str, _Input]) -> Vectors:
+        joined: dict[str, Pooling] = {}
+        apart: dict[str, Pooling] = {}
+        results: dict[str, Any] = dict.fromkeys(self._features)
+        for name, feature in self._features.items():
+            pooling = poolings[name]
+            if feature.transform is not None:
+                pooling = _transformed(pooling, feature.transform, name)
+            if feature.pool not in _UNPOOLED:
+                joined[name] = pooling
+            elif feature.source.dtype.is_floating_point:
+                apart[name] = pooling
+            else:
+                results[name] = _exact_rows(pooling)
+
+        outputs = [[pooling] for pooling in apart.values()] + [[*joined.values()]] * bool(joined)
+        matrices = pool(outputs) if outputs else ()
+        results.update(zip(apart, matrices, strict=False))
+        if joined:
+            views = matrices[-1].split_with_sizes([p.width for p in joined.values()], dim=1)
+            results.update(zip(joined, views, strict=True))
+        for name, feature in self._features.items() if len(joined) < len(results) else ():
+            rows, whole = results[name], inputs[name].whole
+            if feature.pool == "tile":
+                results[name] = rows.view(whole.count, feature.length, rows.shape[1])
+            elif feature.pool is None:
+                offsets = whole.offsets_tensor().to(rows.device, non_blocking=True)
+                results[name] = Ragged._trusted(rows, offsets)
+        return Vectors(results, matrices[-1] if joined else None)
+
+
+def _value(batch: Mapping[str, Any], column: str, name: str) -> Any:
+    if column not in batch:
+        raise MissingKeyError(
+            f"feature {name!r} reads batch[{column!r}], but the batch has only {list(batch.keys())}"
+        )
+    return batch[column]
+
+
+def _keys(batch: Mapping[str, Any], column: str, given: _Input) -> list[Any]:
+    """The original value of each id in the column."""
+    if (name := f"{column}.keys") not in batch:
+        raise MissingKeyError(
+            f"the store's key template uses {{key}}, so the batch needs {name!r}; "
+            f"read the column {column!r} with keep_keys=True"
+        )
+    keys = batch[name].tolist() if hasattr(batch[name], "tolist") else list(batch[name])
+    if keys and isinstance(keys[0], list | tuple):
+        keys = [key for bag in keys for key in bag]
+    if len(keys) != given.whole.entries:
+        raise InvalidValueError(
+            f"batch[{name!r}] has {len(keys)} keys for {given.whole.entries} ids"
+        )
+    return keys  # type: ignore[no-any-return]
+
+
+def _transformed(pooling: Pooling, transform: nn.Module, name: str) -> Pooling:
+    assert isinstance(pooling.rows, Tensor)
+    rows = transform(pooling.rows)
+    if not isinstance(rows, Tensor) or rows.dim() != 2 or len(rows) != len(pooling.rows):
+        given = tuple(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
+        raise InvalidValueError(
+            f"the transform of feature {name!r} must give a row for each row, but for "
+            f"{tuple(pooling.rows.shape)} it gave {given}"
+        )
+    return Pooling.of_matrix(rows.float(), pooling.slots, pooling.bags, pooling.mode)
+
+
+def _exact_rows(pooling: Pooling) -> Tensor:
+    """Integer rows in bags of one entry or none, which no float may touch."""
+    assert isinstance(pooling.rows, Tensor)
+    rows, offsets = pooling.rows[torch.from_numpy(pooling.slots)], pooling.bags.offsets
+    if offsets is None:
+        return rows
+    padded = rows.new_zeros(pooling.bags.count, pooling.width)
+    padded[torch.from_numpy(offsets[1:] > offsets[:-1])] = rows
+    return padded

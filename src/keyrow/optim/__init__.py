@@ -1,0 +1,6 @@
+"""Optimizers for the rows of tables. Dense parameters keep their own, from `torch.optim`."""
+
+from keyrow.optim.clipping import clip_grad_norm_
+from keyrow.optim.formulas import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
+
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RowwiseAdagrad", "clip_grad_norm_"]

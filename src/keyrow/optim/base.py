@@ -1,0 +1,173 @@
+"""What all table optimizers share: owning tables, and one fused update in `step`."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
+from keyrow.optim.pending import gradients_of, modules_of, routers_of, tables_in
+from keyrow.pooling import engine_for
+from keyrow.pooling.jobs import Update
+from keyrow.tables import access
+from keyrow.tables.memory import AnyColumn, column_on
+from keyrow.tables.storage import Storage, end_step_all
+from keyrow.tables.table import Table
+
+Modules = nn.Module | Iterable[nn.Module] | Iterable[dict[str, Any]]
+Group = dict[str, Any]
+# The names of a rule's three full-width columns and of its scalar one; None where unused.
+StateNames = tuple[str | None, str | None, str | None, str | None]
+
+
+class TableOptimizer(torch.optim.Optimizer):
+    """Trains every `Table` inside some modules. The state of a row lives in its table."""
+
+    _RULE: ClassVar[str]
+    # This makes GradScaler hand over its scale, which is the moment to refuse it.
+    _step_supports_amp_scaling = True
+
+    def __init__(self, module: Modules, defaults: Group) -> None:
+        self._check(defaults)
+        self._tables: list[list[Table]] = []
+        several = isinstance(module, Iterable) and not isinstance(module, nn.Module | dict)
+        given: list[Any] = list(module) if several else [module]  # type: ignore[arg-type]
+        grouped = given and all(isinstance(group, dict) for group in given)
+        self._constructed = False
+        super().__init__(given if grouped else [{"params": given}], defaults)
+        self._constructed = True
+        self._claim_tables()
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add `{"params": module or modules, ...}`, with settings of its own."""
+        if "params" not in param_group:
+            raise InvalidValueError('a parameter group needs its modules under the key "params"')
+        tables = tables_in(modules_of(param_group["params"]))
+        if not tables:
+            raise InvalidValueError(
+                "there is no keyrow.Table in the module; torch.optim trains dense parameters"
+            )
+        if any(table in group for group in self._tables for table in tables):
+            raise InvalidValueError("a table is in more than one parameter group")
+        if foreign := sorted((param_group.keys() - self.defaults.keys()) & _SETTINGS):
+            raise InvalidTypeError(f"{type(self).__name__} has no setting {foreign[0]!r}")
+        group = {**self.defaults, **param_group, "params": [table._anchor for table in tables]}
+        self._check(group)
+        self.param_groups.append(group)
+        self._tables.append(tables)
+        if self._constructed:
+            self._claim_tables()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Sum each id's recorded gradients, update its row once, and release the records."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        tables = [table for group in self._tables for table in group]
+        for router, sharded in routers_of(tables).items():
+            router.deliver_gradients(sharded)
+        with access.changing:
+            for device, updates in self._updates().items():
+                engine_for(device).apply(self._RULE, updates)
+            for table in tables:
+                table._pending = []
+            trained = [table for table in tables if table._is_trainable()]
+            end_step_all([table._storage for table in trained])
+        _warn_of_replicas(trained)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Release the recorded gradients. There are no dense ones to zero instead."""
+        tables = [table for group in self._tables for table in group]
+        for router, sharded in routers_of(tables).items():
+            router.drop_gradients(sharded)
+        for table in tables:
+            table._pending = []
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "grad_scale":
+            raise UsageError(
+                "GradScaler cannot unscale the gradients of keyrow tables; "
+                "use torch.autocast with bfloat16, which needs no scaler"
+            )
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_tables": self._tables, "_constructed": True}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._claim_tables()
+
+    def _check(self, group: Group) -> None:
+        """Refuse settings that are out of range."""
+        raise NotImplementedError
+
+    def _state_names(self, group: Group) -> StateNames:
+        raise NotImplementedError
+
+    def _settings(self, group: Group, steps: int) -> tuple[float, ...]:
+        """The numbers that the rule takes, for a table that has made `steps` steps."""
+        raise NotImplementedError
+
+    def _claim_tables(self) -> None:
+        for group in self._tables:
+            for table in group:
+                table._optimizer = weakref.ref(self)
+
+    def _updates(self) -> dict[torch.device, list[Update]]:
+        updates: dict[torch.device, list[Update]] = {}
+        for group, tables in zip(self.param_groups, self._tables, strict=True):
+            names, sign = self._state_names(group), -1.0 if group["maximize"] else 1.0
+            settings: dict[int, tuple[float, ...]] = {}
+            for table in tables:
+                if not table._pending:
+                    continue
+                storage = table._storage
+                if storage.steps not in settings:
+                    settings[storage.steps] = self._settings(group, storage.steps)
+                rows, gradients = storage.columns["rows"], gradients_of(table)
+                state = _state_columns(storage, names)
+                update = Update(
+                    gradients, rows, storage.index.extent, state, settings[storage.steps], sign
+                )
+                if storage.changes:
+                    update.stamps, update.stamp = (
+                        storage.changes.stamps.address,
+                        storage.changes.period,
+                    )
+                updates.setdefault(rows.device, []).append(update)
+        return updates
+
+
+_SETTINGS = {
+    *("momentum", "dampening", "nesterov", "lr_decay", "initial_accumulator_value"),
+    *("betas", "eps", "amsgrad"),
+}
+
+
+def _state_columns(storage: Storage, names: StateNames) -> list[AnyColumn | None]:
+    """A rule's columns. They appear with its first step, and replace those of another rule."""
+    columns = storage.columns
+    if columns.keys() != {"rows", *names} - {None}:
+        rows = columns["rows"]
+        columns = storage.columns = {k: v for k, v in columns.items() if k == "rows" or k in names}
+        for name, width in zip(names, (rows.width, rows.width, rows.width, 1), strict=True):
+            if name is not None and name not in columns:
+                storage.add_column(name, column_on(rows.device, width))
+    return [None if name is None else columns[name] for name in names]
+
+
+def _warn_of_replicas(tables: Sequence[Table]) -> None:
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        if not all(table._shard for table in tables):
+            warnings.warn(
+                "a keyrow table is trained on several ranks without being sharded, so each rank "
+                "learns rows of its own; call keyrow.shard(model) before wrapping it in DDP",
+                stacklevel=2,
+            )

@@ -1,0 +1,101 @@
+"""Bags as the kernels take them: checked, on the host, and safe from later changes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyrow.buffers import address_of
+from keyrow.errors import InvalidTypeError, InvalidValueError
+from keyrow.ids import id_tensor
+from keyrow.kernels.cpu import bags as kernels
+from keyrow.ragged import Ragged
+
+MODES = {
+    "sum": kernels.SUM,
+    "mean": kernels.MEAN,
+    "weighted_mean": kernels.WEIGHTED_MEAN,
+    "sqrtn": kernels.SQRTN,
+    "max": kernels.MAX,
+}
+MOST_ENTRIES = 2**31 - 1
+
+
+class Bags:
+    """`count` bags over `entries` entries: by `offsets` or, without those, `length` to a bag."""
+
+    __slots__ = ("count", "entries", "length", "offsets", "offsets_address", "weights")
+
+    def __init__(
+        self,
+        count: int,
+        length: int = 1,
+        offsets: np.ndarray | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
+        self.count, self.length, self.offsets, self.weights = count, length, offsets, weights
+        self.entries = count * length if offsets is None else int(offsets[-1])
+        self.offsets_address = 0 if offsets is None else address_of(offsets)
+        if self.entries > MOST_ENTRIES:
+            raise InvalidValueError(f"one lookup takes at most {MOST_ENTRIES:,} ids; split it")
+
+    def unpooled(self) -> "Bags":
+        """Each entry in a bag of its own."""
+        return Bags(self.entries, weights=self.weights)
+
+    def offsets_tensor(self) -> Tensor:
+        if self.offsets is None:
+            return torch.arange(self.count + 1, device="cpu") * self.length
+        return torch.from_numpy(self.offsets.copy())
+
+    def tiled(self, places: int, keep_last: bool = False) -> tuple["Bags", Tensor]:
+        """`places` bags of one entry or none for each bag, and the positions of those entries."""
+        kept = np.empty(min(self.entries, self.count * places), np.int64)
+        offsets = np.zeros(self.count * places + 1, np.int64)
+        count = kernels.cut(self.count, self.offsets, self.length, places, keep_last, kept, offsets)
+        positions = torch.from_numpy(kept[:count])
+        weights = self.weights
+        if weights is not None:
+            weights = weights[positions.to(weights.device, non_blocking=True)]
+        return Bags(self.count * places, offsets=offsets, weights=weights), positions
+
+
+def checked_offsets(offsets: Tensor, entries: int, name: str) -> np.ndarray:
+    """A private int64 copy of `offsets`, which must divide `entries` entries."""
+    copy = offsets.numpy(force=True).astype(np.int64)
+    if copy.ndim != 1 or not len(copy) or copy[0] != 0 or copy[-1] != entries:
+        raise InvalidValueError(
+            f"the offsets of {name} must start at 0 and end at {entries}, the number of values"
+        )
+    if (falls := copy[1:] < copy[:-1]).any():
+        raise InvalidValueError(f"the offsets of {name} fall after position {falls.argmax()}")
+    return copy
+
+
+def parse(value: Any, name: str) -> tuple[Tensor, Bags]:
+    """The flat host ids and the bags of a `Ragged`, a jagged tensor, or a `(B,)` or `(B, L)` one."""
+    if isinstance(value, Tensor) and not value.is_nested:
+        shape = value.shape
+        if len(shape) == 1:
+            return id_tensor(value, name), Bags(shape[0])
+        if len(shape) == 2:
+            return id_tensor(value.reshape(-1), name), Bags(shape[0], shape[1])
+        raise InvalidValueError(f"{name} must have shape (B,) or (B, L), not {tuple(shape)}")
+    if isinstance(value, Tensor):
+        value = Ragged.from_nested(value)
+    if not isinstance(value, Ragged):
+        raise InvalidTypeError(
+            f"{name} must be a tensor of ids or a Ragged, not {type(value).__name__}; "
+            "keyrow.to_ids and Ragged.from_lists make them"
+        )
+    # A Ragged checked itself when it was made, but its tensors can have been changed since.
+    ids, weights = id_tensor(value.values, name), value.weights
+    offsets = checked_offsets(value.offsets, ids.numel(), name)
+    if weights is not None:
+        if weights.shape != ids.shape:
+            raise InvalidValueError(
+                f"{name} has {ids.numel()} ids, but weights of shape {tuple(weights.shape)}"
+            )
+        weights = weights.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    return ids, Bags(len(offsets) - 1, offsets=offsets, weights=weights)

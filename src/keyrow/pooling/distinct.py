@@ -1,0 +1,24 @@
+"""Dedupe ids on the host."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from keyrow.buffers import Buffers, address_of
+from keyrow.kernels.cpu import unique as kernels
+
+_tables = Buffers(keep=2)
+
+
+def distinct_all(arrays: Sequence[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each contiguous int64 array, its distinct values and the int32 `reverse` into them."""
+    places = [kernels.places_for(len(ids)) for ids in arrays]
+    scratch = _tables.array(sum(places), np.int32)
+    results = [(np.empty(len(ids), np.int64), np.empty(len(ids), np.int32)) for ids in arrays]
+    jobs, table = [], address_of(scratch)
+    for ids, size, outputs in zip(arrays, places, results, strict=True):
+        work = len(ids), max(len(ids), 1), address_of(ids), table, size
+        jobs.append((*work, *map(address_of, outputs), 0))
+        table += 4 * size
+    counts = kernels.dedupe.launch(jobs)
+    return [(ids[:count], reverse) for (ids, reverse), count in zip(results, counts, strict=True)]

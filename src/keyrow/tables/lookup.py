@@ -1,0 +1,151 @@
+"""Find the slots of ids in many tables at once, and insert the new ids while training."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyrow.buffers import Buffers, address_of
+from keyrow.errors import UsageError
+from keyrow.kernels.cpu import index as index_kernels
+from keyrow.pooling import engine_for
+from keyrow.tables import access
+from keyrow.tables.storage import Placement, evict_all, place_all
+
+if TYPE_CHECKING:
+    from keyrow.tables.table import Table
+
+_slots = Buffers()
+
+
+class Lookup:
+    """The slots of some ids in a table. `learning` says whether gradients go back to it."""
+
+    __slots__ = (
+        "_evictions",
+        "_ids",
+        "_layout",
+        "_version",
+        "address",
+        "learning",
+        "slots",
+        "table",
+    )
+
+    def __init__(
+        self, table: "Table", ids: Tensor, slots: np.ndarray, address: int, learning: bool
+    ) -> None:
+        self.table, self.slots, self.address, self.learning = table, slots, address, learning
+        self._ids, self._version = ids, version_of(ids)
+        self._layout, self._evictions = table._storage.layout, table._storage.evictions
+
+    def at(self, positions: np.ndarray) -> "Lookup":
+        """The same lookup for some of its ids."""
+        ids, slots = self._ids[torch.from_numpy(positions)], self.slots[positions]
+        part = Lookup(self.table, ids, slots, address_of(slots), self.learning)
+        part._layout, part._evictions = self._layout, self._evictions
+        return part
+
+    def refresh(self) -> None:
+        """Find the ids again if rows have left since, so that nothing lands on another id."""
+        storage = self.table._storage
+        # Evictions spare the rows of a learning lookup until the step, which changes the layout.
+        if self._layout is storage.layout and (
+            self.learning or self._evictions == storage.evictions
+        ):
+            return
+        if version_of(self._ids) != self._version:
+            raise UsageError(
+                "rows left the table after a lookup whose ids were then changed in place, so its "
+                "gradient cannot be matched to rows; pass a clone of the ids"
+            )
+        np.copyto(self.slots, storage.index.find(self._ids.numpy()), where=self.slots >= 0)
+        self._evictions = storage.evictions
+        if not storage.eviction:  # with eviction, these rows are not pinned and may leave any time
+            self._layout = storage.layout
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often a tensor was changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def refuse_during_backward() -> None:
+    if torch._C._current_graph_task_id() != -1:
+        raise UsageError(
+            "a table was looked up during backward, which would count its ids twice; "
+            "do the lookup outside the function that is activation-checkpointed"
+        )
+
+
+def resolve(requests: Sequence[tuple["Table", Tensor]]) -> list[Lookup]:
+    """Look up flat host ids in this process's rows. A table may come more than once."""
+    by_table: dict[Table, list[int]] = {}
+    for number, (table, _) in enumerate(requests):
+        by_table.setdefault(table, []).append(number)
+    training = torch.is_grad_enabled()
+    learning = {table: training and table.training and table._is_trainable() for table in by_table}
+    # One array for all, in which each table's slots lie together.
+    slots = _slots.array(sum([ids.numel() for _, ids in requests]), np.int32)
+    base, end = address_of(slots), 0
+    lookups: list[Lookup] = [None] * len(requests)  # type: ignore[list-item]
+    jobs: list[tuple[int, ...]] = [()] * len(requests)
+
+    with access.changing if any(learning.values()) else access.reading:
+        for table, numbers in by_table.items():
+            for number in numbers:
+                ids = requests[number][1]
+                start, end = end, end + ids.numel()
+                address = base + 4 * start
+                lookups[number] = Lookup(table, ids, slots[start:end], address, learning[table])
+                jobs[number] = table._storage.index.find_job(end - start, ids.data_ptr(), address)
+        missing = index_kernels.find.launch(jobs)
+
+        growing = {}
+        for table, numbers in by_table.items():
+            storage = table._storage
+            if not learning[table]:
+                continue
+            absent = sum([missing[number] for number in numbers])
+            if absent or storage.eviction or storage.expiry:
+                parts = [requests[number][1].numpy() for number in numbers]
+                flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
+                start = (lookups[numbers[0]].address - base) // 4
+                growing[table] = Placement(storage, flat, slots[start : start + len(flat)], absent)
+        if growing:
+            _grow(growing)
+    return lookups
+
+
+def _grow(placements: dict["Table", Placement]) -> None:
+    # Sources are read first: one may fail, and then no table must have changed.
+    pretrained = {
+        table: table._initial.fetch(placement.ids[placement.slots < 0])
+        for table, placement in placements.items()
+        if table._initial.source is not None and placement.missing
+    }
+    screened = [
+        (table, table._admission, table._admission.screen(placement))
+        for table, placement in placements.items()
+        if table._admission and placement.missing
+    ]
+    placements |= {table: outcome[0] for table, _, outcome in screened}
+
+    added = place_all(list(placements.values()), pin=True)
+    by_device: dict[torch.device, list[tuple]] = {}
+    for table, slots in zip(placements, added, strict=True):
+        if len(slots):
+            rows, id_of_slot = table._storage.columns["rows"], table._storage.index.id_of_slot
+            drawing = table._seed, table._initial.scale, table._initial.quantiles
+            request = rows, rows.width, slots, id_of_slot, *drawing
+            by_device.setdefault(rows.device, []).append(request)
+    for device, requests in by_device.items():
+        engine_for(device).initialise_rows(requests)
+    for table, (ids, values) in pretrained.items():
+        table._storage.columns["rows"].scatter(table._storage.index.find(ids), values)
+
+    for _, admission, outcome in screened:
+        admission.settle(*outcome)
+    evict_all([placement.storage for placement in placements.values()])

@@ -1,0 +1,170 @@
+"""From ids and bags to pooled tensors, as one node of the autograd graph.
+
+Backward gives dense rows and weights their gradients at once. For a table it only records the
+gradient of the output; the optimizer's step does the rest.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from keyrow.kernels.cpu.bags import MAX, SUM
+from keyrow.pooling import engine_for
+from keyrow.pooling.bags import Bags
+from keyrow.pooling.distinct import distinct_all
+from keyrow.pooling.jobs import Block, Pooling
+from keyrow.tables import access
+from keyrow.tables.lookup import Lookup, resolve, version_of
+
+if TYPE_CHECKING:
+    from keyrow.tables.table import Table
+
+
+class Request(NamedTuple):
+    """Pool a table's rows for flat host ids. Requests may share one `ids` tensor, and so a lookup.
+
+    `distinct` asks for a pooling over a matrix that holds each row that was found once.
+    """
+
+    table: "Table"
+    ids: Tensor
+    bags: Bags
+    mode: int
+    distinct: bool = False
+
+
+def plan(requests: Sequence[Request]) -> list[Pooling]:
+    """Look the requests up, here or through their tables' routers, ready for `pool`."""
+    by_router: dict[Any, list[int]] = {}
+    for number, request in enumerate(requests):
+        shard = request.table._shard
+        by_router.setdefault(shard and shard.router, []).append(number)
+    poolings: list[Pooling] = [None] * len(requests)  # type: ignore[list-item]
+    for router, numbers in by_router.items():
+        planner = plan_locally if router is None else router.plan
+        for number, pooling in zip(numbers, planner([requests[n] for n in numbers]), strict=True):
+            poolings[number] = pooling
+    return poolings
+
+
+def plan_locally(requests: Sequence[Request]) -> list[Pooling]:
+    """Like `plan`, on the rows of this process alone."""
+    wanted = {(id(table), id(ids)): (table, ids) for table, ids, *_ in requests}
+    lookups = dict(zip(wanted, resolve(list(wanted.values())), strict=True))
+    poolings = []
+    for table, ids, bags, mode, distinct in requests:
+        lookup = lookups[id(table), id(ids)]
+        poolings.append(
+            _over_distinct(lookup, bags, mode) if distinct else _over(lookup, bags, mode)
+        )
+    return poolings
+
+
+def pool(outputs: Sequence[Sequence[Pooling]]) -> tuple[Tensor, ...]:
+    """A float32 matrix for each output, with its poolings side by side. All are on one device."""
+    inputs: list[Any] = []
+    for poolings in outputs:
+        for pooling in poolings:
+            lookup = pooling.lookup
+            inputs.append(
+                pooling.rows if lookup is None else lookup.learning and lookup.table._anchor
+            )
+            inputs.append(pooling.bags.weights)
+    return _Pool.apply(outputs, *inputs)  # type: ignore[no-any-return]
+
+
+def _over(lookup: Lookup, bags: Bags, mode: int) -> Pooling:
+    rows = lookup.table._storage.columns["rows"]
+    return Pooling(rows, rows.width, lookup.slots, lookup.address, bags, mode, lookup)
+
+
+def _over_distinct(lookup: Lookup, bags: Bags, mode: int) -> Pooling:
+    positions = np.flatnonzero(lookup.slots >= 0)
+    [(slots, found_reverse)] = distinct_all([lookup.slots[positions].astype(np.int64)])
+    reverse = np.full(len(lookup.slots), -1, np.int32)
+    reverse[positions] = found_reverse
+    examples = np.empty(len(slots), np.int64)
+    examples[found_reverse] = positions
+    [rows] = pool([[_over(lookup.at(examples), Bags(len(slots)), SUM)]])
+    return Pooling.of_matrix(rows, reverse, bags, mode)
+
+
+def _refresh(pooling: Pooling) -> None:
+    if pooling.lookup is not None:
+        pooling.lookup.refresh()
+        pooling.rows = pooling.lookup.table._storage.columns["rows"]
+
+
+class _Pool(torch.autograd.Function):
+    """Takes two inputs for each pooling: what stands for its rows in the graph, and its weights."""
+
+    @staticmethod
+    def forward(ctx: Any, outputs: Sequence[Sequence[Pooling]], *inputs: Any) -> tuple[Tensor, ...]:
+        device = outputs[0][0].rows.device
+        engine = engine_for(device)
+        matrices, blocks = [], []
+        with access.reading:
+            for poolings in outputs:
+                width, column = sum([pooling.width for pooling in poolings]), 0
+                matrix = engine.empty(poolings[0].bags.count, width, torch.float32, device)
+                matrices.append(matrix)
+                for pooling in poolings:
+                    _refresh(pooling)
+                    blocks.append(Block(pooling, matrix, column))
+                    column += pooling.width
+            engine.pool(blocks)
+        ctx.set_materialize_grads(False)
+        ctx.outputs, ctx.engine = outputs, engine
+        return tuple(matrices)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        needed, engine = ctx.needs_input_grad, ctx.engine
+        recorded: list[Block] = []
+        dense: dict[int, Block] = {}
+        weighted: dict[int, Block] = {}
+        with access.reading:
+            for number, block in _blocks(ctx.outputs, gradients):
+                rows_input, weights_input, pooling = 2 * number + 1, 2 * number + 2, block.pooling
+                if pooling.mode == MAX or needed[weights_input]:  # these read the rows
+                    _refresh(pooling)
+                if pooling.mode == MAX and (needed[rows_input] or needed[weights_input]):
+                    block = engine.route_maximum(block)
+                if needed[weights_input]:
+                    weighted[weights_input] = block
+                if needed[rows_input] and pooling.lookup is None:
+                    dense[rows_input] = block
+                elif needed[rows_input]:
+                    recorded.append(block)
+            results = dict(
+                zip(weighted, engine.weight_gradients([*weighted.values()]), strict=True)
+            )
+        requests = [([block], len(block.pooling.rows)) for block in dense.values()]  # type: ignore[arg-type]
+        results.update(zip(dense, engine.row_gradients(requests), strict=True))
+        for block in recorded:
+            block.pooling.lookup.table._require_optimizer()
+        for block in recorded:
+            block.pooling.lookup.table._pending.append((block, version_of(block.matrix)))
+        return tuple(map(results.get, range(len(needed))))
+
+
+def _blocks(
+    outputs: Sequence[Sequence[Pooling]], gradients: Sequence[Tensor | None]
+) -> list[tuple[int, Block]]:
+    """The gradient of each pooling that has one, with the pooling's number."""
+    blocks, number = [], 0
+    for poolings, gradient in zip(outputs, gradients, strict=True):
+        if gradient is not None and gradient.stride(1) != 1:
+            gradient = gradient.contiguous()
+        column = 0
+        for pooling in poolings:
+            if gradient is not None:
+                blocks.append((number, Block(pooling, gradient, column)))
+            number += 1
+            column += pooling.width
+    return blocks

@@ -1,0 +1,235 @@
+"""A table taken apart into plain values, and put together again.
+
+A table is three things, and `state_dict`, pickling and checkpoints all store the same three:
+
+- its header: JSON values, such as the width, the seed and the clocks;
+- its fields: columns with a row for each slot, "ids" and "rows" among them;
+- its sides: small tensors that belong to no slot, such as the free stack and the waiting room.
+
+Rows go back into the slots they came from, because eviction samples by slot and a resumed run must
+choose the same victims. Callers hold `access.reading` while they read fields.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyrow.errors import FormatError, InvalidValueError, UsageError
+from keyrow.kernels.cpu.eviction import COUNT_SHIFT
+from keyrow.tables import access
+from keyrow.tables.admission import Admission
+from keyrow.tables.eviction import Eviction
+from keyrow.tables.memory import AnyColumn, column_on
+from keyrow.tables.storage import Storage
+
+if TYPE_CHECKING:
+    from keyrow.tables.table import Table
+
+VERSION = 1
+HEADER = "header"
+
+_WAITING = "waiting."
+
+
+def header_of(table: "Table") -> dict[str, Any]:
+    header = {"version": VERSION, "dim": table.dim, "seed": table._seed}
+    waiting = table._admission and _describe(table._admission.room)
+    return {**header, **_describe(table._storage), "waiting": waiting}
+
+
+def fields_of(storage: Storage) -> dict[str, AnyColumn]:
+    fields: dict[str, AnyColumn] = {"ids": storage.index.id_of_slot, **storage.columns}
+    if storage.eviction:
+        fields["uses"] = storage.eviction.uses
+    if storage.expiry:
+        fields["timers"] = storage.expiry.timers
+    if storage.changes:
+        fields["stamps"] = storage.changes.stamps
+    return fields
+
+
+def sides_of(table: "Table") -> dict[str, Tensor]:
+    storage = table._storage
+    sides = {"free": torch.from_numpy(storage.index.free_slots())}
+    if storage.changes:
+        logged = [ids for _, ids in storage.changes.removals]
+        sides["removed"] = torch.from_numpy(np.concatenate([np.empty(0, np.int64), *logged]))
+    if table._admission:
+        room = table._admission.room
+        sides[_WAITING + "free"] = torch.from_numpy(room.index.free_slots())
+        sides |= {_WAITING + name: rows for name, rows in _gather(room).items()}
+    return sides
+
+
+class Restoration:
+    """New contents for a table, which stays as it is until `commit`.
+
+    Fill `fields_of(restoration.storage)` for slots below the extent, then call `finish`. A field
+    that was saved for a policy which the table no longer has is not among them.
+    """
+
+    def __init__(self, table: "Table", header: Mapping[str, Any]) -> None:
+        if header["version"] > VERSION:
+            raise FormatError(
+                f"it has format version {header['version']}, and this keyrow reads up to "
+                f"{VERSION}; upgrade keyrow"
+            )
+        if header["dim"] != table.dim:
+            raise InvalidValueError(f"its rows have width {header['dim']}, not {table.dim}")
+        if table._pending:
+            raise UsageError("the table has gradients pending; call step() or zero_grad() first")
+        self._table, self._header = table, header
+        columns = {
+            name: column_on(table.device, width) for name, width in header["columns"].items()
+        }
+        self.storage = Storage(columns, **table._limits)
+        if header["changes"]:
+            self.storage.track_changes()
+        self._admission = table._admission and Admission(
+            table._admission.occurrences, table._admission.max_waiting
+        )
+
+    def reserve(self, extent: int) -> None:
+        """Make room in every field for the slots below `extent`."""
+        _reserve(self.storage, extent)
+
+    def finish(self, extent: int, sides: Mapping[str, Tensor]) -> None:
+        """Build the index and the policies' state, and check that all is sound."""
+        storage, header = self.storage, self._header
+        _finish(storage, header, extent, sides["free"])
+        if storage.eviction and len(storage) > storage.eviction.capacity:
+            raise InvalidValueError(
+                f"it has {len(storage):,} rows, more than the capacity of "
+                f"{storage.eviction.capacity:,}; raise capacity"
+            )
+        if storage.changes:
+            saved, removed = header["changes"], sides["removed"].numpy(force=True)
+            storage.changes.period, storage.changes.versions = (
+                saved["period"],
+                {**saved["versions"]},
+            )
+            for period, count in saved["removals"]:
+                storage.changes.log_removal(removed[:count].copy(), len(storage), period)
+                removed = removed[count:]
+        if self._admission and header["waiting"]:
+            own = {k.removeprefix(_WAITING): v for k, v in sides.items() if k.startswith(_WAITING)}
+            _scatter(self._admission.room, header["waiting"], own)
+            _finish(
+                self._admission.room, header["waiting"], header["waiting"]["extent"], own["free"]
+            )
+
+    def commit(self) -> None:
+        """Swap the new contents in. This cannot fail."""
+        with access.changing:
+            self._table._storage, self._table._admission = self.storage, self._admission
+            self._table._seed = self._header["seed"]
+
+
+def to_tensors(table: "Table") -> dict[str, Tensor]:
+    """A copy of a whole table, with a row in each field for each id."""
+    text = json.dumps(header_of(table)).encode()
+    header = torch.from_numpy(np.frombuffer(text, np.uint8).copy())
+    return {HEADER: header, **_gather(table._storage), **sides_of(table)}
+
+
+def from_tensors(table: "Table", tensors: Mapping[str, Tensor]) -> None:
+    """Replace a table's contents with what `to_tensors` gave."""
+    try:
+        header = json.loads(tensors[HEADER].numpy(force=True).tobytes())
+        restoration = Restoration(table, header)
+        _scatter(restoration.storage, header, tensors)
+        restoration.finish(header["extent"], tensors)
+    except KeyError as error:
+        raise FormatError(f"its entry {error} is missing") from None
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        raise FormatError("its header is damaged, perhaps by a cast") from None
+    if table._shard and not bool(table._shard.owns(tensors["ids"].cpu()).all()):
+        raise InvalidValueError(
+            "it holds ids of other ranks; keyrow.load deals rows to their owners"
+        )
+    restoration.commit()
+
+
+def _describe(storage: Storage) -> dict[str, Any]:
+    eviction, changes = storage.eviction, storage.changes
+    return {
+        "rows": len(storage),
+        "extent": storage.index.extent,
+        "columns": {name: column.width for name, column in storage.columns.items()},
+        "counters": {name: getattr(storage, name) for name in Storage.COUNTERS},
+        "eviction": eviction and {name: getattr(eviction, name) for name in Eviction.CLOCKS},
+        "expiry": storage.expiry is not None,
+        "changes": changes
+        and {
+            "period": changes.period,
+            "versions": dict(changes.versions),
+            "removals": [[period, len(ids)] for period, ids in changes.removals],
+        },
+    }
+
+
+def _gather(storage: Storage) -> dict[str, Tensor]:
+    slots = storage.index.used_slots()
+    fields = {}
+    for name, column in fields_of(storage).items():
+        out = torch.empty(len(slots), column.width, dtype=column.dtype, device=column.device)
+        fields[name] = column.gather(slots, out)
+    return {**fields, "ids": fields["ids"].view(-1)}
+
+
+def _reserve(storage: Storage, extent: int) -> None:
+    storage.index.id_of_slot.reserve(extent)
+    storage.reserve_slots(extent)
+
+
+def _checked_free(free: Tensor, extent: int) -> np.ndarray:
+    slots = free.numpy(force=True)
+    if slots.dtype != np.int32 or slots.ndim != 1 or len(np.unique(slots)) != len(slots):
+        raise FormatError("its list of free slots is damaged")
+    if len(slots) and not 0 <= slots.min() <= slots.max() < extent:
+        raise FormatError("its list of free slots is damaged")
+    return slots
+
+
+def _scatter(storage: Storage, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    extent = header["extent"]
+    slots = np.delete(np.arange(extent, dtype=np.int32), _checked_free(tensors["free"], extent))
+    _reserve(storage, extent)
+    unsaved = {"uses": not header["eviction"], "timers": not header["expiry"]}
+    for name, column in fields_of(storage).items():
+        if unsaved.get(name):
+            continue
+        values = tensors[name].unsqueeze(-1) if name == "ids" else tensors[name]
+        shape = len(slots), column.width
+        castable = values.is_floating_point() and column.dtype.is_floating_point
+        if values.shape != shape or not (castable or values.dtype == column.dtype):
+            raise FormatError(
+                f"its entry {name!r} is {values.dtype} {tuple(values.shape)}, "
+                f"not {column.dtype} {shape}"
+            )
+        column.scatter(slots, values)
+
+
+def _finish(storage: Storage, header: Mapping[str, Any], extent: int, free: Tensor) -> None:
+    free_slots = _checked_free(free, extent)
+    if not storage.index.rebuild(extent, free_slots):
+        raise FormatError("it holds an id twice")
+    for name in Storage.COUNTERS:
+        setattr(storage, name, header["counters"][name])
+    if eviction := storage.eviction:
+        for name in Eviction.CLOCKS if header["eviction"] else ():
+            setattr(eviction, name, header["eviction"][name])
+        uses = eviction.uses.flat(extent)
+        uses[eviction.counts(slice(extent)) == 0] |= 1 << COUNT_SHIFT  # zero would mean free
+        uses[free_slots] = 0
+        eviction.pinned = eviction.count_pinned(storage.index.used_slots())
+    if expiry := storage.expiry:
+        used = storage.index.used_slots()
+        now = np.full(len(used), storage.steps % 2**32, np.uint32)
+        last_steps = expiry.last_steps(used) if header["expiry"] else now
+        expiry.timers.flat(extent)[:] = 0
+        expiry.restore(used, last_steps, storage.steps)

@@ -1,0 +1,266 @@
+"""The trainable table."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from keyrow.arguments import one_of, whole_number
+from keyrow.errors import InvalidTypeError, InvalidValueError, KeyrowError, UsageError
+from keyrow.ids import id_tensor
+from keyrow.kernels.cpu.bags import SUM
+from keyrow.pooling.bags import Bags, parse
+from keyrow.pooling.jobs import Block
+from keyrow.ragged import Ragged
+from keyrow.tables import access, snapshot
+from keyrow.tables.admission import MOST_OCCURRENCES, Admission
+from keyrow.tables.eviction import POLICIES
+from keyrow.tables.index import MAX_ROWS
+from keyrow.tables.initial import Initial, Normal
+from keyrow.tables.lookup import refuse_during_backward
+from keyrow.tables.memory import column_on
+from keyrow.tables.pooled import Request, plan, pool
+from keyrow.tables.source import Source
+from keyrow.tables.storage import Storage
+
+
+class Table(nn.Module):
+    """Float32 rows for any int64 ids, without collisions and without a vocabulary.
+
+    A lookup in training mode with gradients enabled gives new ids a row. Any other lookup changes
+    nothing, and gives zeros for them. An optimizer of `keyrow.optim` trains the rows.
+
+    Args:
+        dim: The width of a row.
+        init: A bound a, for first values uniform in ±a; a `Normal`; or a `Source` of pretrained
+            rows, in which case the ids that it lacks get the default.
+        seed: With the id, it alone decides a random first row. None draws one from torch.
+        capacity: The most rows to hold. Rows looked up since the last step are never evicted.
+        evict: Which rows leave a full table: "lru" or "lfu".
+        admit_after: An id gets its row in the lookup that brings its occurrences to this.
+        ttl_steps: A row leaves after this many optimizer steps without a lookup.
+        device: Where the rows live. The index is always on the host.
+        max_waiting: How many ids `admit_after` counts at once; the longest unseen is forgotten.
+
+    >>> table = Table(4)
+    >>> table(torch.tensor([[7, -1, 7]])).shape, len(table)
+    (torch.Size([1, 3, 4]), 2)
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        init: float | Normal | Source = 0.01,
+        seed: int | None = None,
+        capacity: int | None = None,
+        evict: str = "lru",
+        admit_after: int = 1,
+        ttl_steps: int | None = None,
+        device: torch.device | str | int = "cpu",
+        max_waiting: int = 1_000_000,
+    ) -> None:
+        super().__init__()
+        self._dim = whole_number(dim, "dim")
+        self._initial = Initial(init, self._dim)
+        self._limits = _checked_limits(capacity, evict, ttl_steps)
+        admit_after = whole_number(admit_after, "admit_after", most=MOST_OCCURRENCES)
+        max_waiting = whole_number(max_waiting, "max_waiting", most=MAX_ROWS // 2)
+        self._admission = Admission(admit_after, max_waiting) if admit_after > 1 else None
+        self._storage = Storage(
+            {"rows": column_on(torch.device(device), self._dim)}, **self._limits
+        )
+        self._seed = _checked_seed(seed)
+        # Stands for the rows in autograd and in optimizers. Real parameters would be overwritten by
+        # DDP and could not grow.
+        self._anchor = nn.Parameter(torch.empty(0, dtype=torch.float32, device=device))
+        # Set by `keyrow.shard`.
+        self._shard: Any = None
+        self._forget_training()
+
+    @property
+    def dim(self) -> int:
+        """The width of a row."""
+        return self._dim
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Always float32, whatever the module is cast to."""
+        return torch.float32
+
+    @property
+    def device(self) -> torch.device:
+        """Where the rows live."""
+        return self._storage.columns["rows"].device
+
+    def __len__(self) -> int:
+        return len(self._storage)
+
+    def __bool__(self) -> bool:
+        """True even when empty, since code that walks a model asks `if module`."""
+        return True
+
+    def forward(self, ids: Tensor | Ragged) -> Any:
+        """The rows of ids of any shape, as `(*shape, dim)`; for a `Ragged`, as a `Ragged`."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._look_up)(ids)
+        return self._look_up(ids)
+
+    def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """A copy of the rows `(N, dim)`, zeros where not found, and the mask `(N,)` of the found."""
+        flat = id_tensor(ids).numpy()
+        with access.reading:
+            slots = self._storage.index.find(flat)
+            rows = self._storage.columns["rows"].gather(slots)
+        return rows, torch.from_numpy(slots >= 0).to(rows.device)
+
+    def write(self, ids: Tensor, rows: Tensor) -> None:
+        """Set the rows of `ids`, adding the new ones whatever `admit_after` is.
+
+        An id that was there keeps its optimizer state. Of an id's several rows the last wins. A
+        full table evicts others to make room.
+        """
+        flat = id_tensor(ids)
+        rows = _checked_rows(rows, (len(flat), self._dim))
+        if self._shard and not bool(self._shard.owns(flat).all()):
+            raise InvalidValueError(
+                "some of the ids belong to another rank's shard, where no lookup would find them; "
+                "write before keyrow.shard, or write only the ids that this rank owns"
+            )
+        with access.changing:
+            self._storage.write(flat.numpy(), rows)
+            if self._admission:
+                self._admission.room.remove(flat.numpy())
+
+    def remove(self, ids: Tensor) -> int:
+        """Drop the rows of `ids` with their optimizer state, and count those that were there."""
+        flat = id_tensor(ids).numpy()
+        with access.changing:
+            if self._admission:
+                self._admission.room.remove(flat)
+            return self._storage.remove(flat)
+
+    def ids(self) -> Tensor:
+        """The ids that have a row, in no particular order, on the host."""
+        with access.reading:
+            index = self._storage.index
+            return torch.from_numpy(index.ids_at(index.used_slots()))
+
+    def stats(self) -> dict[str, int]:
+        """Counts: `rows`, `bytes` and `waiting` ids now; the others since the table was made."""
+        storage, room = self._storage, self._admission and self._admission.room
+        return {
+            "rows": len(storage),
+            "bytes": storage.nbytes + (room.nbytes if room else 0),
+            "waiting": len(room) if room else 0,
+            **{name: getattr(storage, name) for name in Storage.COUNTERS},
+        }
+
+    def extra_repr(self) -> str:
+        settings = {"rows": len(self)}
+        if self._limits["capacity"]:
+            settings |= {"capacity": self._limits["capacity"], "evict": self._limits["evict"]}
+        if self._limits["ttl_steps"]:
+            settings["ttl_steps"] = self._limits["ttl_steps"]
+        if self._admission:
+            settings["admit_after"] = self._admission.occurrences
+        return ", ".join([str(self._dim), *(f"{k}={v!r}" for k, v in settings.items())])
+
+    def _look_up(self, ids: Tensor | Ragged) -> Tensor | Ragged:
+        refuse_during_backward()
+        if isinstance(ids, Tensor) and not ids.is_nested:
+            flat = id_tensor(ids.reshape(-1))
+            [rows] = pool([plan([Request(self, flat, Bags(len(flat)), SUM)])])
+            return rows if ids.dim() == 1 else rows.view(*ids.shape, self._dim)
+        flat, bags = parse(ids, "ids")
+        [rows] = pool([plan([Request(self, flat, bags.unpooled(), SUM)])])
+        return Ragged._trusted(rows, bags.offsets_tensor().to(rows.device, non_blocking=True))
+
+    def _is_trainable(self) -> bool:
+        return self._parameters["_anchor"].requires_grad  # type: ignore[union-attr]
+
+    def _require_optimizer(self) -> None:
+        if self._optimizer is None or self._optimizer() is None:
+            raise UsageError(
+                f"a gradient reached {self!r}, but no keyrow optimizer trains it, and those of "
+                "torch.optim cannot. Add one, such as keyrow.optim.Adagrad(model, lr=0.05), and "
+                "call its step(); or freeze the table with requires_grad_(False)."
+            )
+
+    def _forget_training(self) -> None:
+        self._optimizer: weakref.ref[torch.optim.Optimizer] | None = None
+        # What backward has recorded, with the version that each gradient had then.
+        self._pending: list[tuple[Block, int]] = []
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        device = fn(torch.empty(0, device=self.device)).device
+        if device != self.device:
+            with access.changing:
+                self._storage.move_to(device)
+        return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        with access.reading:
+            destination.update({prefix + k: v for k, v in snapshot.to_tensors(self).items()})
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *outcome: Any) -> None:
+        *_, missing_keys, unexpected_keys, messages = outcome
+        own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+        if snapshot.HEADER not in own:
+            missing_keys.append(prefix + snapshot.HEADER)
+            unexpected_keys.extend(prefix + key for key in own)
+            return
+        try:
+            snapshot.from_tensors(self, own)
+        except KeyrowError as error:
+            raise type(error)(f"cannot load {prefix.rstrip('.') or 'the table'}: {error}") from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._shard:
+            raise UsageError("a sharded table cannot be copied or pickled; use keyrow.save")
+        state = dict(super().__getstate__(), _optimizer=None, _pending=[])
+        with access.reading:
+            state["_storage"] = snapshot.to_tensors(self)
+        if self._admission:
+            state["_admission"] = self._admission.occurrences, self._admission.max_waiting
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._admission = state["_admission"] and Admission(*state["_admission"])
+        self._storage = Storage({"rows": column_on(self._anchor.device, self._dim)})
+        snapshot.from_tensors(self, state["_storage"])
+
+
+def _checked_limits(capacity: int | None, evict: str, ttl_steps: int | None) -> dict[str, Any]:
+    if one_of(evict, "evict", POLICIES) != "lru" and capacity is None:
+        raise InvalidValueError(f"evict={evict!r} has no effect without a capacity; give one")
+    if capacity is not None:
+        capacity = whole_number(capacity, "capacity", most=MAX_ROWS)
+    if ttl_steps is not None:
+        ttl_steps = whole_number(ttl_steps, "ttl_steps", most=2**31 - 1)
+    return {"capacity": capacity, "evict": evict, "ttl_steps": ttl_steps}
+
+
+def _checked_seed(seed: int | None) -> int:
+    if seed is None:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
+    return (whole_number(seed, "seed", -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
+
+
+def _checked_rows(rows: Any, shape: tuple[int, int]) -> Tensor:
+    try:
+        rows = torch.as_tensor(rows)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidTypeError(f"rows must be a tensor of shape {shape}: {error}") from None
+    if not rows.is_floating_point() or rows.layout != torch.strided or rows.is_meta:
+        raise InvalidTypeError(f"rows must be a dense tensor of floats, not {rows.type()}")
+    if rows.shape != shape:
+        raise InvalidValueError(
+            f"rows must have shape {shape}, a row for each id, not {tuple(rows.shape)}"
+        )
+    return rows  # type: ignore[no-any-return]
