@@ -29,3 +29,17 @@ def real_data():
     if not folder:
         pytest.skip("set KEYROW_TEST_DATA to the folder of real data sets")
     return Path(folder)
+
+
+@pytest.fixture(scope="module", params=["cpu"])
+def device(request):
+    """Where a contract test puts its tables."""
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def set_threads():
+    """`torch.set_num_threads`, undone after the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -8,6 +8,43 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 __version__ = "0.1.0"
 
+if _TYPE_CHECKING:
+    from keyrow import errors as errors
+    from keyrow import losses as losses
+    from keyrow import metrics as metrics
+    from keyrow import ops as ops
+    from keyrow import optim as optim
+    from keyrow.checkpoint import load as load
+    from keyrow.checkpoint import save as save
+    from keyrow.data import Csv as Csv
+    from keyrow.data import Float as Float
+    from keyrow.data import FloatList as FloatList
+    from keyrow.data import Id as Id
+    from keyrow.data import IdList as IdList
+    from keyrow.data import Int as Int
+    from keyrow.data import Join as Join
+    from keyrow.data import JoinFile as JoinFile
+    from keyrow.data import Loader as Loader
+    from keyrow.embeddings import Embeddings as Embeddings
+    from keyrow.embeddings import Feature as Feature
+    from keyrow.enrich import Cache as Cache
+    from keyrow.enrich import EnrichmentPolicy as EnrichmentPolicy
+    from keyrow.enrich import Payload as Payload
+    from keyrow.enrich import PayloadFormat as PayloadFormat
+    from keyrow.enrich import RedisStore as RedisStore
+    from keyrow.enrich import SqliteStore as SqliteStore
+    from keyrow.enrich import Store as Store
+    from keyrow.enrich import publish as publish
+    from keyrow.errors import KeyrowError as KeyrowError
+    from keyrow.ids import to_ids as to_ids
+    from keyrow.ragged import Ragged as Ragged
+    from keyrow.sharding import embedding_parallel_lookup as embedding_parallel_lookup
+    from keyrow.sharding import shard as shard
+    from keyrow.tables.initial import Normal as Normal
+    from keyrow.tables.mapped import MappedTable as MappedTable
+    from keyrow.tables.source import Source as Source
+    from keyrow.tables.table import Table as Table
+
 _HOMES = {
     "errors": ["KeyrowError"],
     "ragged": ["Ragged"],

@@ -36,3 +36,18 @@ def one_of(value: T, name: str, choices: Collection[T]) -> T:
         listed = ", ".join(map(repr, choices))
         raise InvalidValueError(f"{name} must be one of {listed}, not {value!r}")
     return value
+
+
+def flag(value: Any, name: str) -> bool:
+    """`value` as a bool."""
+    if value not in (True, False):
+        raise InvalidTypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def text(value: Any, name: str, *, optional: bool = False, empty: bool = True) -> None:
+    """Refuse what is no string."""
+    if not isinstance(value, str) and not (optional and value is None):
+        raise InvalidTypeError(f"{name} must be a string, not {value!r}")
+    if value == "" and not empty:
+        raise InvalidValueError(f"{name} must not be empty")

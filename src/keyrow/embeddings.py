@@ -17,7 +17,7 @@ from keyrow.pooling.jobs import Pooling
 from keyrow.ragged import Ragged
 from keyrow.tables.lookup import refuse_during_backward
 from keyrow.tables.pooled import Request, plan, pool
-from keyrow.tables.source import Source, checked_rows
+from keyrow.tables.source import Source, checked_rows, examples_of
 from keyrow.tables.table import Table
 
 __all__ = ["Embeddings", "Feature", "Vectors"]
@@ -206,10 +206,9 @@ class Embeddings(nn.Module):
         if getattr(source, "_needs_keys", False):
             column = name if feature.column is None else feature.column
             keys = _keys(batch, column, given)
-            examples = np.empty(len(ids), np.int64)
-            examples[reverse] = (
-                np.arange(len(reverse)) if given.kept is None else given.kept.numpy()
-            )
+            examples = examples_of(reverse, len(ids))
+            if given.kept is not None:
+                examples = given.kept.numpy()[examples]
             options["keys"] = [keys[position] for position in examples.tolist()]
         rows, found = checked_rows(source, read(torch.from_numpy(ids), **options), len(ids))
         if feature.transform is not None and not bool(found.all()):

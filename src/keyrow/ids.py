@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from keyrow.devices import on_host
 from keyrow.errors import InvalidTypeError, InvalidValueError, KeyrowError
 
 # The id of null, of NaN and of the empty string.
@@ -73,7 +74,7 @@ def id_tensor(ids: Any, name: str = "ids") -> Tensor:
         raise InvalidValueError(f"{name} must have shape (N,), not {tuple(ids.shape)}")
     if ids.is_meta:
         raise InvalidValueError(f"{name} is on the meta device, so it holds no ids")
-    return (ids if ids.is_cpu else ids.cpu()).contiguous()
+    return on_host(ids).contiguous()
 
 
 def _convert(values: Any, name: str) -> Tensor:

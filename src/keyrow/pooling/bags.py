@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from keyrow.buffers import address_of
+from keyrow.devices import on_host
 from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.ids import id_tensor
 from keyrow.kernels.cpu import bags as kernels
@@ -63,7 +64,7 @@ class Bags:
 
 def checked_offsets(offsets: Tensor, entries: int, name: str) -> np.ndarray:
     """A private int64 copy of `offsets`, which must divide `entries` entries."""
-    copy = offsets.numpy(force=True).astype(np.int64)
+    copy = on_host(offsets).numpy().astype(np.int64)
     if copy.ndim != 1 or not len(copy) or copy[0] != 0 or copy[-1] != entries:
         raise InvalidValueError(
             f"the offsets of {name} must start at 0 and end at {entries}, the number of values"

@@ -19,6 +19,7 @@ from keyrow.pooling.distinct import distinct_all
 from keyrow.pooling.jobs import Block, Pooling
 from keyrow.tables import access
 from keyrow.tables.lookup import Lookup, resolve, version_of
+from keyrow.tables.source import examples_of
 
 if TYPE_CHECKING:
     from keyrow.tables.table import Table
@@ -87,8 +88,7 @@ def _over_distinct(lookup: Lookup, bags: Bags, mode: int) -> Pooling:
     [(slots, found_reverse)] = distinct_all([lookup.slots[positions].astype(np.int64)])
     reverse = np.full(len(lookup.slots), -1, np.int32)
     reverse[positions] = found_reverse
-    examples = np.empty(len(slots), np.int64)
-    examples[found_reverse] = positions
+    examples = positions[examples_of(found_reverse, len(slots))]
     [rows] = pool([[_over(lookup.at(examples), Bags(len(slots)), SUM)]])
     return Pooling.of_matrix(rows, reverse, bags, mode)
 

@@ -2,6 +2,7 @@
 
 from typing import Protocol, runtime_checkable
 
+import numpy as np
 import torch
 
 from keyrow.errors import InvalidValueError
@@ -34,3 +35,10 @@ def checked_rows(
             f"mask of shape {(count,)}, not {tuple(rows.shape)} and {found.dtype} {tuple(found.shape)}"
         )
     return rows, found
+
+
+def examples_of(reverse: np.ndarray, count: int) -> np.ndarray:
+    """For each of `count` distinct values, one position at which `reverse` names it."""
+    examples = np.empty(count, np.int64)
+    examples[reverse] = np.arange(len(reverse))
+    return examples

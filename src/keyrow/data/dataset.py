@@ -1,0 +1,85 @@
+"""Several files as one sequence of rows."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from keyrow.data.files import Csv, locate, open_file
+from keyrow.data.files.base import Chunk
+from keyrow.data.rows import offsets_of
+from keyrow.errors import InvalidValueError
+
+
+class Dataset:
+    """Headers are read at once, so a missing file or column is an early error. Rows are not."""
+
+    def __init__(self, files: Any, wanted: Sequence[str] | None, csv: Csv | None) -> None:
+        self.files = [open_file(place, wanted or (), csv) for place in locate(files)]
+        if csv is not None and not any(file.is_text for file in self.files):
+            raise InvalidValueError(f"csv= is for text files, and {self.files[0].label} is none")
+        for file in self.files:
+            file.select(wanted)
+
+    def stream(self) -> Iterator[Chunk]:
+        """All rows in order, without counting them first."""
+        for file in self.files:
+            yield from file.stream()
+
+    @cached_property
+    def pieces(self) -> list[tuple[int, int]]:
+        """The file and the number of each piece that has rows. This may read every file."""
+        return [
+            (number, int(piece))
+            for number, file in enumerate(self.files)
+            for piece in np.flatnonzero(np.diff(file.piece_starts))
+        ]
+
+    @cached_property
+    def piece_starts(self) -> np.ndarray:
+        """The first row of each piece, and then the number of rows."""
+        sizes = np.concatenate([np.diff(file.piece_starts) for file in self.files])
+        return offsets_of(sizes[sizes > 0])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(b"".join(file.fingerprint() for file in self.files)).hexdigest()[:32]
+
+    def where(self, row: int) -> str:
+        """A row's place, for messages."""
+        return next(Cursor(self).read([(row, row + 1)])).where(0)
+
+
+class Cursor:
+    """Reads ranges of rows. Within a piece it moves on, since a piece opens only at its start."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._chunks: Iterator[Chunk] = iter(())
+        self._chunk: Chunk
+        self._chunk_start = self._chunk_stop = self._piece_stop = 0
+
+    def read(self, ranges: Iterable[tuple[int, int]]) -> Iterator[Chunk]:
+        for row, stop in ranges:
+            while row < stop:
+                self._move_to(row)
+                part = self._chunk.slice(row - self._chunk_start, stop - self._chunk_start)
+                row += part.size
+                yield part
+
+    def _move_to(self, row: int) -> None:
+        dataset = self._dataset
+        if not self._chunk_start <= row < self._piece_stop:
+            at = bisect_right(dataset.piece_starts, row) - 1  # type: ignore[arg-type]
+            number, piece = dataset.pieces[at]
+            self._file = dataset.files[number]
+            self._chunks = self._file.read(piece)
+            self._chunk_stop, self._piece_stop = dataset.piece_starts[at : at + 2].tolist()
+        while row >= self._chunk_stop:
+            if (chunk := next(self._chunks, None)) is None:
+                raise self._file.location.changed()
+            self._chunk, self._chunk_start = chunk, self._chunk_stop
+            self._chunk_stop += chunk.size

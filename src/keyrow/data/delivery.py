@@ -1,0 +1,77 @@
+"""Turn decoded rows into a batch of tensors, on the host or on a device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from keyrow.data.rows import Bags, Gathered, Rows
+from keyrow.devices import remember_host_copy
+from keyrow.ragged import Ragged
+
+Batch = dict[str, Any]
+
+
+class Delivery:
+    """`prepare` runs in the loader's thread, and `hand_over` in the consumer's."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def prepare(self, rows: Rows) -> Any:
+        return {name: self._convert(column) for name, column in rows.items()}
+
+    def hand_over(self, prepared: Any) -> Batch:
+        return prepared  # type: ignore[no-any-return]
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device)
+
+    def _convert(self, column: Any) -> Any:
+        if isinstance(column, np.ndarray):
+            return column.tolist() if column.dtype == object else self._send(torch.from_numpy(column))
+        if isinstance(column, Gathered):
+            rows = self._send(column.rows)
+            return rows if column.picks is None else rows[self._convert(column.picks)]
+        assert isinstance(column, Bags)
+        values = self._convert(column.values)
+        if isinstance(values, list):
+            bounds = column.offsets.tolist()
+            return [values[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]
+        weights = None if column.weights is None else self._convert(column.weights)
+        return Ragged._trusted(values, self._convert(column.offsets), weights)
+
+
+class CudaDelivery(Delivery):
+    """Copies from pinned memory on a stream of its own, beside the training step."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._stream = torch.cuda.Stream(device)
+
+    def prepare(self, rows: Rows) -> Any:
+        with torch.cuda.stream(self._stream):
+            return super().prepare(rows), self._stream.record_event()
+
+    def hand_over(self, prepared: Any) -> Batch:
+        batch, copied = prepared
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(copied)
+        for column in batch.values():
+            for tensor in () if isinstance(column, list) else _pytree.tree_leaves(column):
+                tensor.record_stream(stream)
+        return batch  # type: ignore[no-any-return]
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_cpu:
+            return tensor.to(self._device)
+        sent = tensor.pin_memory().to(self._device, non_blocking=True)
+        if tensor.dtype == torch.int64:
+            remember_host_copy(sent, tensor)
+        return sent
+
+
+def delivery_to(device: torch.device) -> Delivery:
+    return CudaDelivery(device) if device.type == "cuda" else Delivery(device)

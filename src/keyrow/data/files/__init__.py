@@ -1,0 +1,63 @@
+"""Open files of every format as a `DataFile`. Start with `base.py`."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from keyrow.data.files.base import DataFile
+from keyrow.data.files.columnar import ArrowFile, MemoryTable, OrcFile, ParquetFile
+from keyrow.data.files.delimited import DelimitedFile
+from keyrow.data.files.dialect import Csv
+from keyrow.data.files.json import open_json
+from keyrow.data.files.lines import LineSource
+from keyrow.data.files.location import FORMAT_OF_SUFFIX, Location, find
+from keyrow.errors import InvalidTypeError, InvalidValueError
+
+__all__ = ["Csv", "locate", "open_file"]
+
+_COLUMNAR = {"Parquet": ParquetFile, "ORC": OrcFile, "Arrow": ArrowFile}
+_FORMAT_OF_MAGIC = {
+    b"PAR1": "Parquet",
+    b"ARROW1": "Arrow",
+    b"\xff\xff\xff\xff": "Arrow",
+    b"ORC\n": "ORC",
+    b'{"': "JSON",
+}
+
+
+def locate(files: Any) -> list[Any]:
+    """A `Location` for each file that the argument `files` names; tables stay as they are."""
+    if isinstance(files, str | os.PathLike):
+        return find(files)
+    if MemoryTable.takes(files):
+        return [files]
+    if not isinstance(files, Iterable) or isinstance(files, bytes) or hasattr(files, "read"):
+        advice = " Call collect() on it." if hasattr(files, "collect") else ""
+        raise InvalidTypeError(
+            "files must be a path, glob, folder or URI, an Arrow, pandas or Polars table, or a "
+            f"list of these, not {type(files).__name__}.{advice}"
+        )
+    found = [place for entry in files for place in locate(entry)]
+    if not found:
+        raise InvalidValueError("files is an empty list")
+    return found
+
+
+def open_file(place: Any, wanted: Sequence[str], csv: Csv | None) -> DataFile:
+    """Read a header. `wanted` helps to find it; `select` must follow before rows are read."""
+    if csv is not None and not isinstance(csv, Csv):
+        raise InvalidTypeError(f"csv must be a keyrow.Csv, not {type(csv).__name__}")
+    if not isinstance(place, Location):
+        return MemoryTable(place)
+    kind = FORMAT_OF_SUFFIX.get(place.suffix) or _format_by_content(place)
+    if kind in _COLUMNAR:
+        return _COLUMNAR[kind](place)
+    if kind == "JSON":
+        return open_json(LineSource(place, csv.encoding if csv else None), wanted)
+    return DelimitedFile(place, wanted, csv or Csv())
+
+
+def _format_by_content(location: Location) -> str:
+    with location.decompressed(location.codec()) as stream:
+        head = stream.read(8)
+    return next((kind for magic, kind in _FORMAT_OF_MAGIC.items() if head.startswith(magic)), "text")

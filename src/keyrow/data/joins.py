@@ -1,0 +1,259 @@
+"""Add side features to each batch, by one of its id columns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from keyrow import arguments
+from keyrow.buffers import Buffers
+from keyrow.data.columns import ColumnType, Id, Schema
+from keyrow.data.dataset import Dataset
+from keyrow.data.files import Csv
+from keyrow.data.rows import Bags, Gathered, Rows, concatenate, take, take_rows
+from keyrow.errors import InvalidTypeError, InvalidValueError, MissingKeyError
+from keyrow.pooling.distinct import distinct_all
+from keyrow.tables.index import Index
+from keyrow.tables.mapped import MappedTable
+from keyrow.tables.source import Source, checked_rows, examples_of
+
+
+class Workspace(NamedTuple):
+    """What the joins of one pass share. With `distinct`, rows are expanded on the device."""
+
+    buffers: Buffers
+    distinct: bool = False
+
+
+class UnmatchedError(MissingKeyError):
+    """With `missing="error"`, the key in `row` of a batch has no match."""
+
+    row = 0
+
+
+class BaseJoin(ABC):
+    _label: str
+
+    def __init__(self, on: str, missing: str) -> None:
+        arguments.text(on, "on")
+        self._on = on
+        self._missing = arguments.one_of(missing, "missing", ["zeros", "drop", "error"])
+
+    @abstractmethod
+    def _look_up(
+        self, ids: np.ndarray, asked: np.ndarray | None, rows: Rows, workspace: Workspace
+    ) -> tuple[Rows, np.ndarray]:
+        """Columns with a row for each flat id, and which were found: none that is not `asked`."""
+
+    def _apply(self, rows: Rows, workspace: Workspace) -> Rows:
+        """The rows with the joined columns, and without those that `missing="drop"` drops."""
+        key = self._key_in(rows)
+        ids = _flat(key)
+        # What an earlier join did not find is a placeholder, and no key.
+        known = rows.get(f"{self._on}.found")
+        asked = None
+        if known is not None and not isinstance(key, Bags):
+            asked = np.repeat(known, len(ids) // max(known.size, 1))
+        columns, found = self._look_up(ids, asked, rows, workspace)
+        for name in list(columns):
+            if not name.endswith(".keys"):
+                columns[f"{name}.found"] = found.copy()
+        if clashes := columns.keys() & rows.keys():
+            raise InvalidValueError(
+                f"the join on {self._on!r} adds {min(clashes)!r}, which the batch has already; "
+                "give it another name"
+            )
+        rows = rows | {name: _shaped_like(key, column) for name, column in columns.items()}
+        if self._missing == "zeros" or found.all():
+            return rows
+        if self._missing == "error":
+            raise self._unmatched(key, ids, int(found.argmin()))
+        if isinstance(key, Bags):
+            return {
+                name: column.keep_entries(found)
+                if isinstance(column, Bags) and column.origin == key.origin
+                else column
+                for name, column in rows.items()
+            }
+        return take_rows(rows, np.flatnonzero(found.reshape(len(key), -1).all(1)))
+
+    def _key_in(self, rows: Rows) -> Any:
+        if self._on not in rows:
+            raise MissingKeyError(
+                f"a join is on {self._on!r}, but the batch has only {list(rows)} at that point"
+            )
+        key = rows[self._on]
+        values = key.values if isinstance(key, Bags) else key
+        dtype = values.rows.dtype if isinstance(values, Gathered) else values.dtype
+        if dtype not in (np.int64, torch.int64):
+            raise InvalidTypeError(f"a join is on {self._on!r}, which must be an Id or an IdList")
+        if isinstance(values, Gathered):
+            values = values.expanded("cpu").numpy()
+        if isinstance(key, Bags) and values.ndim > 1:
+            offsets = key.offsets * int(np.prod(values.shape[1:]))
+            return Bags(values.reshape(-1), offsets, None, self._on)
+        return replace(key, values=values) if isinstance(key, Bags) else values
+
+    def _unmatched(self, key: Any, ids: np.ndarray, entry: int) -> UnmatchedError:
+        error = UnmatchedError(
+            f"the id {ids[entry]} in column {self._on!r} is not in {self._label}. "
+            "To allow that, pass missing='zeros' or missing='drop'."
+        )
+        if isinstance(key, Bags):
+            error.row = int(np.searchsorted(key.offsets, entry, "right")) - 1
+        else:
+            error.row = entry // (len(ids) // len(key))
+        return error
+
+
+class Join(BaseJoin):
+    """Adds a source's rows to each batch as `batch[name]`, with the mask `batch[name + ".found"]`.
+
+    Args:
+        source: A `MappedTable`, `Cache`, `Table` or other `Source`. It is read ahead of the model.
+        on: The batch's id column. A list column gives a `Ragged` of rows and one of the mask.
+        missing: What an id that is not found gives: "zeros"; "drop", which drops its row from the
+            batch or its entry from the list; or "error".
+    """
+
+    def __init__(self, source: Source, *, on: str, name: str, missing: str = "zeros") -> None:
+        super().__init__(on, missing)
+        if not isinstance(source, Source):
+            raise InvalidTypeError(
+                "source must be a MappedTable, a Cache, a Table or another Source, not "
+                f"{type(source).__name__}; for a file of attributes, use JoinFile"
+            )
+        arguments.text(name, "name", empty=False)
+        self._source, self._name, self._label = source, name, repr(source)
+        self._refuse_sharded()
+
+    def _look_up(
+        self, ids: np.ndarray, asked: np.ndarray | None, rows: Rows, workspace: Workspace
+    ) -> tuple[Rows, np.ndarray]:
+        self._refuse_sharded()
+        keys = self._keys_in(rows) if getattr(self._source, "_needs_keys", False) else None
+        picks = None
+        if workspace.distinct:
+            [(ids, picks)] = distinct_all([ids])
+            keys = None if keys is None else keys[examples_of(picks, len(ids))]
+        values, found = self._read(ids, keys, workspace.buffers)
+        if picks is not None:
+            found = found[picks]
+        if asked is not None and not asked.all():
+            found = found & asked
+            picks = np.where(asked, np.arange(len(found)) if picks is None else picks, len(values))
+            values = torch.cat([values, values.new_zeros(1, values.shape[1])])
+        return {self._name: Gathered(values, picks)}, found
+
+    def _read(
+        self, ids: np.ndarray, keys: np.ndarray | None, buffers: Buffers
+    ) -> tuple[torch.Tensor, np.ndarray]:
+        source, shape = self._source, (len(ids), self._source.dim)
+        if not len(ids):
+            return torch.empty(shape, dtype=source.dtype), np.empty(0, bool)
+        options: dict[str, Any] = {} if keys is None else {"keys": keys.tolist()}
+        if isinstance(source, MappedTable):
+            options["out"] = buffers.tensor(shape, source.dtype)
+        values, found = checked_rows(source, source.read(torch.from_numpy(ids), **options), len(ids))
+        return values.detach(), found.numpy(force=True)
+
+    def _keys_in(self, rows: Rows) -> np.ndarray:
+        if (name := f"{self._on}.keys") not in rows:
+            raise MissingKeyError(
+                f"the store's key template uses {{key}}, so the batch needs {name!r}; "
+                f"read the column {self._on!r} with keep_keys=True"
+            )
+        return _flat(rows[name])
+
+    def _refuse_sharded(self) -> None:
+        if getattr(self._source, "_shard", None):
+            raise InvalidValueError(
+                "a Join cannot read a sharded table, of which each rank holds only a part; "
+                "use it in a Feature"
+            )
+
+
+class JoinFile(BaseJoin):
+    """Holds a small file of attributes in memory, and adds its columns to each batch.
+
+    Each column comes with a mask under its name plus ".found". An unmatched row gets the null id,
+    an empty bag or zeros. For a list key, the bags of all its entries are put end to end.
+
+    Args:
+        file: Anything that a `Loader` reads.
+        on: The batch's id column.
+        columns: The file's columns to add, as for a `Loader`.
+        key: The file's key column, where that is not named like `on`. Its keys must be distinct.
+        missing: As for `Join`.
+    """
+
+    def __init__(
+        self,
+        file: Any,
+        *,
+        on: str,
+        columns: Mapping[str, ColumnType],
+        key: str | None = None,
+        missing: str = "zeros",
+        csv: Csv | None = None,
+    ) -> None:
+        super().__init__(on, missing)
+        arguments.text(key, "key", optional=True)
+        key = on if key is None else key
+        schema, keys = Schema(columns), Schema({key: Id()})
+        dataset = Dataset(file, [key, *schema.sources], csv)
+        self._label = dataset.files[0].label
+        ids, parts = [np.empty(0, np.int64)], []
+        for chunk in dataset.stream():
+            ids.append(keys.decode(chunk)[key])
+            parts.append(schema.decode(chunk))
+        self._ids = np.concatenate(ids)
+        self._rows = concatenate([*parts, schema.unmatched()])
+        # Distinct ids get the slots 0, 1, 2... in turn, so a repeated one is the first out of step.
+        slots = self._index.find(self._ids)
+        if len(self._index) < len(slots):
+            row = int((slots != np.arange(len(slots))).argmax())
+            raise InvalidValueError(
+                f"{dataset.where(row)}, column {key!r}: the key is a duplicate of that in "
+                f"{dataset.where(int(slots[row]))}. Keep one row for each key."
+            )
+
+    @cached_property
+    def _index(self) -> Index:
+        index = Index()
+        index.insert(self._ids)
+        return index
+
+    def _look_up(
+        self, ids: np.ndarray, asked: np.ndarray | None, rows: Rows, workspace: Workspace
+    ) -> tuple[Rows, np.ndarray]:
+        slots = self._index.find(ids)
+        found = slots >= 0 if asked is None else (slots >= 0) & asked
+        picks = np.where(found, slots, len(self._ids))
+        return {name: take(column, picks) for name, column in self._rows.items()}, found
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_index"}
+
+
+def _flat(key: Any) -> np.ndarray:
+    return np.ascontiguousarray(key.values if isinstance(key, Bags) else key).reshape(-1)
+
+
+def _shaped_like(key: Any, column: Any) -> Any:
+    """A column with a row for each flat id, as one with a row for each row of the batch."""
+    if isinstance(column, Bags):
+        if isinstance(key, Bags):
+            return replace(column, offsets=column.offsets[key.offsets])
+        return replace(column, offsets=column.offsets[:: int(np.prod(key.shape[1:]))].copy())
+    if isinstance(key, Bags):
+        return Bags(column, key.offsets.copy(), None, key.origin)
+    if key.ndim == 1:
+        return column
+    if isinstance(column, Gathered):
+        return Gathered(column.rows, column.positions().reshape(key.shape))
+    return column.reshape(*key.shape, *column.shape[1:])

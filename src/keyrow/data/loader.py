@@ -1,0 +1,248 @@
+"""Batches from files: plan the rows, read them a window at a time, join, and deliver."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterableDataset, get_worker_info
+
+from keyrow import arguments
+from keyrow.buffers import Buffers
+from keyrow.data import windows
+from keyrow.data.background import ahead
+from keyrow.data.columns import ColumnType, FloatList, Id, IdList, Schema
+from keyrow.data.dataset import Dataset
+from keyrow.data.delivery import Batch, Delivery, delivery_to
+from keyrow.data.files import Csv
+from keyrow.data.joins import BaseJoin, Join, JoinFile, UnmatchedError, Workspace
+from keyrow.data.plan import Dealing, GroupPlan, RowPlan
+from keyrow.data.position import Position
+from keyrow.data.rows import Rows, count
+from keyrow.devices import device_named
+from keyrow.errors import FormatError, InvalidTypeError, InvalidValueError, MissingKeyError
+
+_STATE_VERSION = 1
+_STATE_KEYS = {"version", "epoch", "batch", "files", "settings"}
+
+
+class Loader(IterableDataset[Batch]):
+    """Streams files as batches, each a dict of tensors and `Ragged`. Each pass is a new epoch.
+
+    Args:
+        files: Paths, globs, folders or URIs of Parquet, CSV, ORC, Arrow or JSON Lines files, or
+            an Arrow, pandas or Polars table.
+        columns: The columns to read, each an `Id`, `IdList`, `Float`, `FloatList` or `Int`.
+        batch_size: Rows in a batch, on each rank.
+        joins: `Join` and `JoinFile`, which run in order on each batch.
+        shuffle: Mix the order of row groups, and the rows within a window.
+        seed: With the epoch, it decides the shuffle. All ranks need the same one.
+        drop_last: Leave out the rows that do not fill a batch on every rank.
+        group_by: A column whose runs of equal values stay whole, each in one batch.
+        rank, world_size: By default those of `torch.distributed`, when the loader is made.
+        prefetch: How many batches a background thread makes ahead. With 0 there is no thread.
+        device: Where the batches go. By default they stay on the host.
+        csv: How text files were saved, where that cannot be detected.
+        shuffle_window: The rows in a window. By default 2**20, or as many as take 128 MiB.
+
+    >>> loader = Loader({"user": [7, 8, 9]}, columns={"user": Id()}, batch_size=2)
+    >>> [batch["user"].tolist() for batch in loader]
+    [[7, 8], [9]]
+    """
+
+    def __init__(
+        self,
+        files: Any,
+        *,
+        columns: Mapping[str, ColumnType],
+        batch_size: int,
+        joins: Sequence[Join | JoinFile] = (),
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        group_by: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        prefetch: int = 2,
+        device: torch.device | str | int | None = None,
+        csv: Csv | None = None,
+        shuffle_window: int | None = None,
+    ) -> None:
+        self._dealing = Dealing(
+            arguments.whole_number(batch_size, "batch_size", most=2**31 - 1),
+            arguments.flag(shuffle, "shuffle"),
+            arguments.whole_number(seed, "seed", -(2**63), 2**64 - 1),
+            arguments.flag(drop_last, "drop_last"),
+            *_place(rank, world_size),
+        )
+        self._prefetch = arguments.whole_number(prefetch, "prefetch", 0)
+        self._device = device_named("cpu" if device is None else device)
+        if shuffle_window is not None:
+            arguments.whole_number(shuffle_window, "shuffle_window")
+            if not shuffle:
+                raise InvalidValueError("shuffle_window has no effect without shuffle=True")
+        self._window_rows = shuffle_window
+        self._schema, self._joins = Schema(columns), _checked_joins(joins)
+        self._group_by, self._grouping = group_by, _grouping(group_by, columns)
+        sources = self._schema.sources + (self._grouping.sources if self._grouping else [])
+        self._dataset = Dataset(files, list(dict.fromkeys(sources)), csv)
+        # Joining no rows finds a wrong column name or type now.
+        self._join(self._schema.empty(), Workspace(Buffers()))
+        self._position = Position()
+
+    @property
+    def epoch(self) -> int:
+        """The number of the pass that is running or, after its end, of the next. It starts at 0."""
+        return self._position.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that epoch, from its first batch."""
+        self._position.move_to(arguments.whole_number(epoch, "epoch", 0), 0)
+
+    def __len__(self) -> int:
+        """The batches in an epoch, the same on every rank. Text files are read once to count."""
+        return self._plan.count
+
+    def __iter__(self) -> Iterator[Batch]:
+        worker = get_worker_info()
+        return self._pass(self._position.begin_pass(worker), worker)
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON values from which a loader carries on after the last batch that was handed out."""
+        epoch, batch = self._position.next_batch()
+        position = {"version": _STATE_VERSION, "epoch": epoch, "batch": batch}
+        return {**position, "files": self._dataset.fingerprint, "settings": self._settings()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass start there. Within an epoch, the settings must be those saved."""
+        self._check_state(state)
+        self._position.move_to(state["epoch"], state["batch"])
+
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or not state.keys() >= _STATE_KEYS:
+            raise InvalidValueError("state must be what Loader.state_dict() gave")
+        if state["version"] != _STATE_VERSION:
+            raise FormatError(
+                f"the loader's state has format version {state['version']}; upgrade keyrow"
+            )
+        if state["files"] != self._dataset.fingerprint:
+            raise InvalidValueError(
+                f"the loader's state was saved for other files than {self._dataset.files[0].label}"
+                ", or they have changed since; leave the loader out to start on them afresh"
+            )
+        arguments.whole_number(state["epoch"], "the state's epoch", 0)
+        if arguments.whole_number(state["batch"], "the state's batch", 0):
+            for name, value in self._settings().items():
+                if (saved := state["settings"].get(name)) != value:
+                    raise InvalidValueError(
+                        f"the loader's state was saved within an epoch with {name}={saved!r}, and "
+                        f"cannot carry on with {value!r}; change that only between epochs"
+                    )
+
+    def _settings(self) -> dict[str, Any]:
+        settings = asdict(self._dealing) | {"group_by": self._group_by}
+        del settings["rank"]  # all ranks stand at the same batch, so one state serves them all
+        if self._dealing.shuffle:
+            settings["shuffle_window"] = self._batches_per_window * self._dealing.batch_size
+        return settings
+
+    @cached_property
+    def _plan(self) -> RowPlan:
+        if self._grouping is None:
+            return RowPlan(self._dealing, self._dataset.piece_starts)
+        groups = windows.group_starts(self._dataset, self._grouping)
+        return GroupPlan(self._dealing, self._dataset.piece_starts, groups)
+
+    @cached_property
+    def _batches_per_window(self) -> int:
+        shuffle = self._dealing.shuffle
+        rows = self._window_rows or windows.default_rows(self._dataset, self._schema, shuffle)
+        return max(rows // self._dealing.batch_size, 1)
+
+    def _pass(self, token: object, worker: Any) -> Generator[Batch, None, None]:
+        position, delivery = self._position, delivery_to(self._device)
+        loaded = ahead(self._windows(worker), min(self._prefetch, 1))
+        with closing(ahead(self._batches(loaded, delivery), self._prefetch)) as batches:
+            for prepared, is_last in batches:
+                if position.current_pass is token:
+                    position.taken, position.exhausted = position.taken + 1, is_last
+                yield delivery.hand_over(prepared)
+                del prepared  # so that its buffers can serve the batch after next
+        if position.current_pass is token:
+            position.move_to(position.epoch + 1, 0)
+
+    def _windows(self, worker: Any) -> Generator[windows.Loaded, None, None]:
+        dealing, first = self._dealing, self._position.taken
+        if not (dealing.shuffle or self._grouping or dealing.world_size > 1 or worker or first):
+            size, drop_last = dealing.batch_size, dealing.drop_last
+            return windows.streamed(self._dataset, self._schema, size, drop_last)
+        batches = range(first, len(self))
+        if worker:
+            each = -(-len(batches) // worker.num_workers)
+            batches = batches[worker.id * each :][:each]
+        plan = self._plan.windows(self.epoch, batches, self._batches_per_window) if batches else ()
+        return windows.planned(self._dataset, self._schema, plan, len(batches))
+
+    def _batches(
+        self, loaded: Generator[windows.Loaded, None, None], delivery: Delivery
+    ) -> Generator[tuple[Any, bool], None, None]:
+        """Each batch, and whether it is the epoch's last."""
+        buffers = Buffers(keep=(self._prefetch + 3) * len(self._joins))
+        workspace = Workspace(buffers, distinct=self._device.type != "cpu")
+        with closing(loaded):
+            for part in loaded:
+                for number, (start, stop) in enumerate(part.window.batches, 1):
+                    is_last = part.is_last and number == len(part.window.batches)
+                    rows = part.batch(start, stop)
+                    yield delivery.prepare(self._join(rows, workspace, (part, start))), is_last
+
+    def _join(
+        self, rows: Rows, workspace: Workspace, origin: tuple[windows.Loaded, int] | None = None
+    ) -> Rows:
+        size = count(rows)
+        for join in self._joins:
+            try:
+                rows = join._apply(rows, workspace)
+            except UnmatchedError as error:
+                # After an earlier join has dropped rows, the place in the batch says nothing.
+                place = self._dataset.files[0].label
+                if origin and count(rows) == size:
+                    place = self._dataset.where(origin[0].row_number(origin[1] + error.row))
+                raise MissingKeyError(f"{place}: {error}") from None
+        return rows
+
+
+def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    running = dist.is_available() and dist.is_initialized()
+    if world_size is None:
+        world_size = dist.get_world_size() if running else 1
+    world_size = arguments.whole_number(world_size, "world_size")
+    if rank is None:
+        if world_size > 1 and not running:
+            raise InvalidValueError("world_size needs a rank, as torch.distributed is not running")
+        rank = dist.get_rank() if world_size > 1 else 0
+    if arguments.whole_number(rank, "rank", 0) >= world_size:
+        raise InvalidValueError(f"rank must be below world_size, {world_size}, not {rank}")
+    return int(rank), world_size
+
+
+def _checked_joins(joins: Any) -> list[BaseJoin]:
+    joins = list(joins) if isinstance(joins, Sequence) else [joins]
+    for join in joins:
+        if not isinstance(join, BaseJoin):
+            raise InvalidTypeError(f"joins must be a list of Join and JoinFile, not hold {join!r}")
+    return joins  # type: ignore[no-any-return]
+
+
+def _grouping(group_by: str | None, columns: Mapping[str, ColumnType]) -> Schema | None:
+    arguments.text(group_by, "group_by", optional=True)
+    if group_by is None:
+        return None
+    kind = columns.get(group_by, Id())
+    if isinstance(kind, IdList | FloatList):
+        raise InvalidTypeError(f"group_by needs one value in each row, but {group_by!r} has lists")
+    return Schema({group_by: kind})

@@ -1,0 +1,54 @@
+"""Where a loader stands: its epoch, and the batches that it has handed out."""
+
+from typing import Any
+
+import torch
+
+from keyrow.errors import UsageError
+
+
+class Position:
+    """A pass that is left early still ends its epoch, once the next pass begins."""
+
+    def __init__(self) -> None:
+        # DataLoader workers change only their own copies, so they count their passes here: a tag
+        # of the latest pass in the high half, and the number of passes in the low half.
+        self._worker_passes = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
+        self._in_worker = False
+        self.move_to(0, 0)
+
+    def move_to(self, epoch: int, taken: int) -> None:
+        """Make the next pass start there."""
+        self.epoch, self.taken = epoch, taken
+        self.current_pass: object | None = None
+        self.exhausted = False
+        if not self._in_worker:
+            self._worker_passes.zero_()
+
+    def begin_pass(self, worker: Any) -> object:
+        """Start a pass, and give the token that is `current_pass` until another starts."""
+        if self.current_pass is not None:
+            self.move_to(self.epoch + 1, 0)
+        if worker is not None and not self._in_worker:
+            self._in_worker = True
+            if earlier := self._count_worker_pass(worker.seed - worker.id):
+                self.move_to(self.epoch + earlier, 0)
+        self.current_pass = object()
+        return self.current_pass
+
+    def next_batch(self) -> tuple[int, int]:
+        """The epoch and the number of the batch after the last one handed out."""
+        if self._worker_passes:
+            raise UsageError(
+                "DataLoader workers hand out this loader's batches, so it does not know its "
+                "position; iterate over it directly, or call set_epoch() between epochs"
+            )
+        return (self.epoch + 1, 0) if self.exhausted else (self.epoch, self.taken)
+
+    def _count_worker_pass(self, base_seed: int) -> int:
+        """The passes before this one. All its workers write the same word, so none need lock."""
+        tag, passes = divmod(int(self._worker_passes), 1 << 32)
+        if tag != base_seed % 2**31 or not passes:
+            passes += 1
+            self._worker_passes.fill_(base_seed % 2**31 << 32 | passes)
+        return passes - 1

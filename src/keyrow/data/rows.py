@@ -1,0 +1,117 @@
+"""Decoded rows on their way to a batch. They stay in NumPy, whose small calls are the cheaper."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Selection = np.ndarray | slice
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def spread(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions in the ranges `[start, start + length)`, end to end, and their offsets."""
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1]), offsets
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """The rows `rows[picks]`, or all of them, not yet copied out."""
+
+    rows: Tensor
+    picks: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows if self.picks is None else self.picks)
+
+    def positions(self) -> np.ndarray:
+        return np.arange(len(self.rows)) if self.picks is None else self.picks
+
+    def expanded(self, device: torch.device | str) -> Tensor:
+        rows = self.rows.to(device)
+        return rows if self.picks is None else rows[torch.from_numpy(self.picks)]
+
+
+@dataclass(frozen=True)
+class Bags:
+    """A list in each row. Bags with the same `origin` match entry for entry."""
+
+    values: Any
+    offsets: np.ndarray
+    weights: np.ndarray | None = None
+    origin: str = ""
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def pick(self, entries: Selection, offsets: np.ndarray) -> Self:
+        weights = None if self.weights is None else take(self.weights, entries)
+        return replace(self, values=take(self.values, entries), offsets=offsets, weights=weights)
+
+    def keep_entries(self, kept: np.ndarray) -> Self:
+        return self.pick(np.flatnonzero(kept), offsets_of(kept)[self.offsets])
+
+    def keep_last(self, count: int) -> Self:
+        lengths = np.minimum(np.diff(self.offsets), count)
+        return self.pick(*spread(self.offsets[1:] - lengths, lengths))
+
+
+Column = np.ndarray | Bags | Gathered
+Rows = dict[str, Any]
+
+
+def take(column: Column, selection: Selection) -> Any:
+    """A copy of some rows, so that no batch keeps its whole window alive."""
+    if isinstance(column, np.ndarray):
+        return column[selection].copy() if isinstance(selection, slice) else column.take(selection, 0)
+    if isinstance(column, Gathered):
+        return Gathered(column.rows, column.positions()[selection])
+    if isinstance(selection, slice):
+        offsets = column.offsets[selection.start : selection.stop + 1]
+        return column.pick(slice(offsets[0], offsets[-1]), offsets - offsets[0])
+    starts = column.offsets[selection]
+    return column.pick(*spread(starts, column.offsets[selection + 1] - starts))
+
+
+def take_rows(rows: Rows, selection: Selection) -> Rows:
+    return {name: take(column, selection) for name, column in rows.items()}
+
+
+def concatenate(parts: Sequence[Rows]) -> Rows:
+    """Join the parts end to end. They are emptied column by column, which halves the peak."""
+    return {name: _concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
+
+
+def _concatenate(columns: list[Any]) -> Column:
+    first = columns[0]
+    if len(columns) == 1:
+        return first
+    if isinstance(first, np.ndarray):
+        return np.concatenate(columns)
+    return Bags(
+        np.concatenate([bags.values for bags in columns]),
+        offsets_of(np.concatenate([np.diff(bags.offsets) for bags in columns])),
+        None if first.weights is None else np.concatenate([bags.weights for bags in columns]),
+        first.origin,
+    )
+
+
+def count(rows: Rows) -> int:
+    return len(next(iter(rows.values())))
+
+
+def size_in_bytes(column: Any) -> int:
+    if isinstance(column, Bags):
+        parts = (column.values, column.offsets, column.weights)
+        return sum(size_in_bytes(part) for part in parts if part is not None)
+    # An original key is a Python object, of about this size.
+    return int(column.size * 72 if column.dtype == object else column.nbytes)

@@ -1,0 +1,90 @@
+"""Read the rows of a window, ready to be cut into batches."""
+
+from collections.abc import Generator, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from keyrow.data.columns import Schema
+from keyrow.data.dataset import Cursor, Dataset
+from keyrow.data.files.base import CHUNK_ROWS
+from keyrow.data.plan import Window
+from keyrow.data.rows import Rows, concatenate, count, offsets_of, size_in_bytes, take_rows
+
+_SHUFFLED_ROWS, _SHUFFLED_BYTES, _ORDERED_BYTES = 1 << 20, 128 << 20, 16 << 20
+
+
+class Loaded(NamedTuple):
+    """A window with its rows, which are in the order of its ranges."""
+
+    window: Window
+    rows: Rows
+    is_last: bool = False
+
+    def batch(self, start: int, stop: int) -> Rows:
+        order = self.window.order
+        return take_rows(self.rows, slice(start, stop) if order is None else order[start:stop])
+
+    def row_number(self, position: int) -> int:
+        """Which row of the data set stands at `position` of the window's order."""
+        ranges, order = np.array(self.window.ranges), self.window.order
+        position = position if order is None else int(order[position])
+        offsets = offsets_of(ranges[:, 1] - ranges[:, 0])
+        at = np.searchsorted(offsets, position, "right") - 1
+        return int(ranges[at, 0] + position - offsets[at])
+
+
+def default_rows(dataset: Dataset, schema: Schema, shuffle: bool) -> int:
+    """How many rows make a window of bounded size, going by the first rows of the data."""
+    first = next(dataset.stream(), None)
+    sample = schema.unmatched() if first is None else schema.decode(first.slice(0, 1024))
+    row_bytes = sum(map(size_in_bytes, sample.values())) // max(count(sample), 1) + 1
+    rows, size = (_SHUFFLED_ROWS, _SHUFFLED_BYTES) if shuffle else (CHUNK_ROWS, _ORDERED_BYTES)
+    return min(rows, size // row_bytes)
+
+
+def planned(
+    dataset: Dataset, schema: Schema, windows: Iterable[Window], batch_count: int
+) -> Generator[Loaded, None, None]:
+    """The rows of windows that hold `batch_count` batches in all."""
+    cursor = Cursor(dataset)
+    for window in windows:
+        parts = [schema.decode(chunk) for chunk in cursor.read(window.ranges)]
+        batch_count -= len(window.batches)
+        yield Loaded(window, concatenate(parts or [schema.empty()]), not batch_count)
+
+
+def streamed(
+    dataset: Dataset, schema: Schema, batch_size: int, drop_last: bool
+) -> Generator[Loaded, None, None]:
+    """What `planned` gives for one rank without a shuffle, but without counting the rows first."""
+
+    def loaded(rows: Rows, size: int, is_last: bool) -> Loaded:
+        batches = [(at, min(at + batch_size, size)) for at in range(0, size, batch_size)]
+        return Loaded(Window([(done, done + size)], None, batches), rows, is_last)
+
+    parts: list[Rows] = []
+    done = held = 0
+    for chunk in dataset.stream():
+        parts.append(schema.decode(chunk))
+        held += chunk.size
+        # One whole batch is held back, so that the last one is known to be the last.
+        if (ready := (held // batch_size - 1) * batch_size) > 0:
+            rows = concatenate(parts)
+            parts = [take_rows(rows, slice(ready, held))]
+            yield loaded(rows, ready, False)
+            done, held = done + ready, held - ready
+    if parts:
+        yield loaded(concatenate(parts), held - held % batch_size * drop_last, True)
+
+
+def group_starts(dataset: Dataset, schema: Schema) -> np.ndarray:
+    """Where the schema's one column changes its value, and then the number of rows."""
+    starts, done, previous = [], 0, None
+    for chunk in dataset.stream():
+        if chunk.size:
+            values = next(iter(schema.decode(chunk).values()))
+            changes = np.concatenate([[values[0] != previous], values[1:] != values[:-1]])
+            starts.append(np.flatnonzero(changes) + done)
+            done, previous = done + chunk.size, values[-1]
+    return np.concatenate([*starts, [done]]).astype(np.int64)

@@ -1,0 +1,42 @@
+"""Naming a device, and getting ids back from it without waiting for it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from keyrow.errors import InvalidValueError
+
+_host_copies = WeakTensorKeyDictionary()
+
+
+def device_named(device: Any) -> torch.device:
+    """The argument `device`, which must be there. A GPU comes with its number."""
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InvalidValueError(f"device must name a device, not {device!r}: {error}") from None
+    if device.type != "cuda":
+        return torch.device("cpu") if device.type == "cpu" else device
+    if not torch.cuda.is_available():
+        cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
+        raise InvalidValueError(f"device is {str(device)!r}, but torch {cause}; use device='cpu'")
+    number = torch.cuda.current_device() if device.index is None else device.index
+    if number >= (count := torch.cuda.device_count()):
+        raise InvalidValueError(f"device is {str(device)!r}, but there are only {count} GPUs")
+    return torch.device("cuda", number)
+
+
+def remember_host_copy(sent: Tensor, original: Tensor) -> None:
+    """Note what a device tensor was copied from. The index needs its ids on the host."""
+    if not sent.is_inference():
+        _host_copies[sent] = original, sent._version
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """The tensor on the CPU: without a sync, if a loader sent it and it has not changed since."""
+    if tensor.is_cpu:
+        return tensor
+    original, version = _host_copies.get(tensor, (None, None))
+    return original if original is not None and version == tensor._version else tensor.cpu()

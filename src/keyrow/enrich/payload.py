@@ -1,0 +1,89 @@
+"""Where a row is in a store, and how it is encoded."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from enum import StrEnum
+
+import torch
+
+from keyrow.enrich.checks import whole_number
+from keyrow.errors import InvalidTypeError, InvalidValueError
+
+DTYPE_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.int64: "int64"}
+
+
+class PayloadFormat(StrEnum):
+    """How a list of numbers is spelled as bytes."""
+
+    RAW = "raw"
+    """Little-endian values of the payload's dtype, and nothing else."""
+    JSON = "json"
+    """A number, or an array of numbers whose brackets are optional."""
+    THRIFT = "thrift"
+    """A bare compact-protocol struct whose field 1 is a list of i64, float or double."""
+
+
+@dataclass(frozen=True)
+class Payload:
+    """One stored list of numbers for each id.
+
+    Args:
+        dim: How many numbers make the row.
+        dtype: `torch.float32`, `torch.float16` or `torch.int64`.
+        format: `"raw"`, `"json"` or `"thrift"`.
+        group: What fills `{group}` in the store's key template.
+        field: The field that holds the value, where a key is a hash of several.
+        index: Take `dim` numbers from this position of a longer list. Without it the list must
+            have exactly `dim`.
+
+    >>> Payload(3, dtype=torch.int64, format="json", field="codes").format
+    <PayloadFormat.JSON: 'json'>
+    """
+
+    dim: int
+    _: KW_ONLY
+    dtype: torch.dtype = torch.float32
+    format: PayloadFormat | str = PayloadFormat.RAW
+    group: str | int | None = None
+    field: str | int | None = None
+    index: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dtype, torch.dtype) or self.dtype not in DTYPE_NAMES:
+            wrong = InvalidValueError if isinstance(self.dtype, torch.dtype) else InvalidTypeError
+            raise wrong(
+                f"dtype must be torch.float32, torch.float16 or torch.int64, not {self.dtype!r}"
+            )
+        if self.format not in list(PayloadFormat):
+            raise InvalidValueError(
+                f"format must be 'raw', 'json' or 'thrift', not {self.format!r}"
+            )
+        vars(self).update(
+            dim=whole_number("dim", self.dim, at_least=1),
+            format=PayloadFormat(self.format),
+            index=None if self.index is None else whole_number("index", self.index, at_least=0),
+        )
+        for name, label in (("group", self.group), ("field", self.field)):
+            if isinstance(label, bool) or not isinstance(label, str | int | None):
+                raise InvalidTypeError(f"{name} must be a string or an integer, not {label!r}")
+            if label == "":
+                raise InvalidValueError(f"{name} is empty; leave it out, or name one")
+
+
+def as_payloads(payload: Payload | Sequence[Payload]) -> tuple[Payload, ...]:
+    """The parts of a row, from left to right."""
+    parts = tuple(payload) if isinstance(payload, list | tuple) else (payload,)
+    checked = tuple(part for part in parts if isinstance(part, Payload))
+    if len(checked) != len(parts):
+        raise InvalidTypeError(
+            f"payload must be a Payload or a list of them, such as kr.Payload(64), not {payload!r}"
+        )
+    if not checked:
+        raise InvalidValueError("payload is an empty list; a row needs at least one part")
+    dtypes = sorted({DTYPE_NAMES[part.dtype] for part in checked})
+    if len(dtypes) > 1:
+        raise InvalidValueError(
+            f"the payloads of one row must share a dtype, but these are {' and '.join(dtypes)}. "
+            "Give each dtype a cache of its own."
+        )
+    return checked

@@ -1,0 +1,53 @@
+"""How hard a cache may press its store, and how long it trusts the answers."""
+
+import re
+from dataclasses import dataclass
+
+from keyrow.enrich.checks import amount, whole_number
+from keyrow.errors import InvalidTypeError, InvalidValueError
+
+
+@dataclass(frozen=True)
+class EnrichmentPolicy:
+    """The limits on a `Cache`'s requests.
+
+    Args:
+        batch_size: The most ids in one request.
+        timeout_ms: How long one request may take.
+        max_in_flight: The most requests at once.
+        max_queued: The most ids that wait for a request. Further misses are dropped and counted.
+        max_ids_per_second: The most ids to ask for in a second, or `None` for no limit.
+        retries: How often a failed request is made again.
+        missing_ttl_s: How long an absent or malformed value is not asked for again; `None` is
+            for ever.
+        refresh_after_s: The age at which a row in use is fetched again; `None` is never.
+        client_id: The name by which the store knows this client.
+    """
+
+    batch_size: int = 500
+    timeout_ms: float = 5000
+    max_in_flight: int = 2
+    max_queued: int = 1_000_000
+    max_ids_per_second: float | None = None
+    retries: int = 2
+    missing_ttl_s: float | None = 60
+    refresh_after_s: float | None = 3600
+    client_id: str = "keyrow"
+
+    def __post_init__(self) -> None:
+        for name in ("batch_size", "max_in_flight", "max_queued"):
+            whole_number(name, getattr(self, name), at_least=1)
+        whole_number("retries", self.retries, at_least=0)
+        if amount("timeout_ms", self.timeout_ms) > 86_400_000:
+            raise InvalidValueError(f"timeout_ms must be a day at most, not {self.timeout_ms}")
+        if self.max_ids_per_second is not None:
+            amount("max_ids_per_second", self.max_ids_per_second)
+        for name in ("missing_ttl_s", "refresh_after_s"):
+            if getattr(self, name) is not None:
+                amount(name, getattr(self, name), zero=True, infinite=True)
+        if not isinstance(self.client_id, str):
+            raise InvalidTypeError(f"client_id must be a string, not {self.client_id!r}")
+        if not re.fullmatch("[!-~]+", self.client_id):
+            raise InvalidValueError(
+                f"client_id must be printable ASCII without spaces, not {self.client_id!r}"
+            )

@@ -1,0 +1,85 @@
+"""The protocol of a store of bytes."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from keyrow.errors import InvalidTypeError, InvalidValueError, StorageError, StoreError, StoreTimeoutError
+
+DEFAULT_TIMEOUT_S = 30.0
+
+
+@runtime_checkable
+class Store(Protocol):
+    """Bytes by key. `fetch` is all that a `Cache` needs. A store may also have:
+
+    - `key`, the template that spells the key of an id. The default is `"{id}"`.
+    - `open(client_id)`, which a cache calls before its first fetch, and again in a forked child.
+    - `put(keys, values, field, timeout_s)` and `delete(keys, field, timeout_s)`, for `publish`.
+
+    >>> class Squares:
+    ...     def fetch(self, keys, field, timeout_s):
+    ...         return [b"%d" % int(key) ** 2 for key in keys]
+    >>> isinstance(Squares(), Store)
+    True
+    """
+
+    def fetch(self, keys: list[str], field: str | None, timeout_s: float) -> list[bytes | None]:
+        """One answer for each key: its value, or that of its `field`, or `None` if it has none.
+
+        Raise if the store fails, and raise `TimeoutError` after `timeout_s`. Several threads may
+        call this at once.
+        """
+
+
+class PartialAnswerError(StoreError):
+    """A store that is otherwise well could not answer for some keys.
+
+    `values` has an entry for every key; those at the positions `failed` mean nothing.
+    """
+
+    def __init__(self, cause: StoreError, values: list[bytes | None], failed: list[int]) -> None:
+        super().__init__(str(cause))
+        self.cause, self.values, self.failed = cause, values, failed
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.cause, self.values, self.failed)
+
+
+def store_error(store: object, error: Exception) -> Exception:
+    """Whatever a store raised, as an error of keyrow's with no URL's password in it."""
+    if isinstance(error, StoreError | StorageError):
+        return error
+    text, secrets = re.subn(r"(?<=://)([^/@:\s]*):\S*@", r"\1:***@", str(error))
+    kind = StoreTimeoutError if isinstance(error, TimeoutError) else StoreError
+    wrapped = kind(f"the {type(store).__name__} raised {type(error).__name__}: {text}")
+    wrapped.__cause__ = None if secrets else error
+    return wrapped
+
+
+def require_methods(store: object, *methods: str) -> None:
+    if isinstance(store, str):
+        # The text is left out of the message, since a URL may hold a password.
+        raise InvalidTypeError("store is a string; pass kr.RedisStore(url) or kr.SqliteStore(path)")
+    for method in methods:
+        if not callable(getattr(store, method, None)):
+            raise InvalidTypeError(
+                f"store must have a `{method}` method, as kr.RedisStore and kr.SqliteStore do, "
+                f"but this {type(store).__name__} has none"
+            )
+
+
+def check_pairs(keys: list[str], values: Sequence[bytes]) -> None:
+    """The arguments of `put`."""
+    if len(keys) != len(values):
+        raise InvalidValueError(f"there are {len(keys)} keys but {len(values)} values")
+    for kind in set(map(type, values)):
+        if not issubclass(kind, bytes):
+            raise InvalidTypeError(f"values must be bytes, not {kind.__name__}")
+
+
+def error_positions(replies: list[Any]) -> list[int]:
+    """The positions of the replies that are errors."""
+    if not any(issubclass(kind, Exception) for kind in set(map(type, replies))):
+        return []
+    return [position for position, reply in enumerate(replies) if isinstance(reply, Exception)]

@@ -1,0 +1,187 @@
+"""Exact ranking metrics, over one process or over all ranks.
+
+Samples are reduced to a tally: the positives and negatives at each score of each session. Ranks
+deal their tallies out so that each holds whole sessions, or one range of scores, and none holds all.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from keyrow.errors import InvalidTypeError, InvalidValueError, KeyrowError
+from keyrow.ids import id_tensor
+
+__all__ = ["auc", "grouped_auc"]
+
+Samples = Tensor | np.ndarray | Sequence[Any]
+
+# Scores that each rank offers for choosing the borders between the ranks' ranges.
+_PROBES = 64
+
+
+def auc(scores: Samples, labels: Samples, *, group: "dist.ProcessGroup | None" = None) -> float:
+    """The share of (positive, negative) pairs in which the positive scores higher; ties count half.
+
+    Args:
+        scores: `(N,)` numbers, none NaN. Only their order matters.
+        labels: `(N,)` of 0 and 1, or bools. With one class only, the result is NaN.
+        group: a process group, such as `torch.distributed.group.WORLD`. Each of its ranks then
+            calls with its own samples, or with none, and gets the metric of them all.
+
+    >>> auc([0.1, 0.4, 0.4, 0.8], [0, 1, 0, 1])
+    0.875
+    """
+    tally = _tally_on_all(scores, labels, None, group)
+    if group is not None:
+        probes = np.sort(np.concatenate(_gather(_spread(tally.scores, _PROBES), group)))
+        borders = _spread(probes, group.size())[1:]
+        tally = _deal(tally, np.searchsorted(borders, tally.scores), group)
+    own = [int(column.sum()) for column in _by_session(tally)]
+    half_wins = positives = negatives = 0
+    for its_half_wins, its_positives, its_negatives in _gather(own, group):  # by rising score
+        half_wins += its_half_wins + 2 * its_positives * negatives
+        positives += its_positives
+        negatives += its_negatives
+    return half_wins / (2 * positives * negatives) if positives and negatives else math.nan
+
+
+def grouped_auc(
+    scores: Samples, labels: Samples, sessions: Samples, *, group: "dist.ProcessGroup | None" = None
+) -> float:
+    """The mean of each session's `auc`, weighted by the session's size (GAUC).
+
+    `sessions` are `(N,)` ids in any order, and a session may be spread over the ranks of `group`.
+    Sessions with one class only are left out; with none left, the result is NaN.
+
+    >>> grouped_auc([0.9, 0.1, 0.2, 0.8, 0.5, 0.3], [1, 0, 1, 0, 0, 1], [7, 7, 8, 8, 8, 9])
+    0.4
+    """
+    if sessions is None:
+        raise InvalidTypeError("sessions must hold an id for each sample; auc takes none")
+    tally = _tally_on_all(scores, labels, sessions, group)
+    if group is not None:
+        # Multiplying spreads ids that share their low bits.
+        mixed = tally.sessions.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
+        tally = _deal(tally, mixed.astype(np.int64) % group.size(), group)
+    columns = _by_session(tally)
+    half_wins, positives, negatives = columns[:, columns[1:].all(axis=0)]
+    sizes = positives + negatives
+    own = float((half_wins / (2 * positives * negatives) * sizes).sum()), int(sizes.sum())
+    sums, weights = zip(*_gather(own, group), strict=True)
+    return math.fsum(sums) / sum(weights) if any(weights) else math.nan
+
+
+class _Tally(NamedTuple):
+    """Parallel columns. Once merged, they are sorted by session and score, each pair once."""
+
+    sessions: np.ndarray
+    scores: np.ndarray
+    positives: np.ndarray
+    negatives: np.ndarray
+
+    def merged(self) -> "_Tally":
+        order = np.argsort(self.scores)
+        if self.sessions.any():
+            order = order[np.argsort(self.sessions[order], kind="stable")]
+        sessions, scores = self.sessions[order], self.scores[order]
+        starts = np.flatnonzero(_changes(sessions) | _changes(scores))
+        counts = (np.add.reduceat(column[order], starts) for column in self[2:])
+        return _Tally(sessions[starts], scores[starts], *counts)
+
+
+def _by_session(tally: _Tally) -> np.ndarray:
+    """Rows of half wins (two for a rightly ordered pair, one for a tie), positives, negatives."""
+    starts = np.flatnonzero(_changes(tally.sessions))
+    below = np.cumsum(tally.negatives) - tally.negatives
+    below -= np.repeat(below[starts], np.diff(starts, append=len(below)))
+    half_wins = tally.positives * (2 * below + tally.negatives)
+    return np.stack([np.add.reduceat(column, starts) for column in (half_wins, *tally[2:])])
+
+
+def _changes(values: np.ndarray) -> np.ndarray:
+    """Where a run of equal values starts."""
+    changes = np.ones(len(values), bool)
+    changes[1:] = values[1:] != values[:-1]
+    return changes
+
+
+def _spread(values: np.ndarray, count: int) -> np.ndarray:
+    """`count` evenly spaced values, from the first on."""
+    return values[np.arange(count) * len(values) // count] if len(values) else values
+
+
+def _tally_on_all(scores: Samples, labels: Samples, sessions: Samples | None, group: Any) -> _Tally:
+    """This rank's tally. Bad input fails on every rank, so that none is left waiting."""
+    if group is None:
+        return _tally(scores, labels, sessions)
+    if not isinstance(group, dist.ProcessGroup):
+        raise InvalidTypeError(
+            "group must be a process group that this rank is in, such as "
+            f"torch.distributed.group.WORLD, not {group!r}"
+        )
+    try:
+        tally, failure = _tally(scores, labels, sessions), None
+    except KeyrowError as error:
+        failure = isinstance(error, TypeError), str(error)
+    for rank, reported in enumerate(_gather(failure, group)):
+        if reported is not None:
+            wrong_type, message = reported
+            raise (InvalidTypeError if wrong_type else InvalidValueError)(f"rank {rank}: {message}")
+    return tally
+
+
+def _tally(scores: Samples, labels: Samples, sessions: Samples | None) -> _Tally:
+    values, classes = _numbers(scores, "scores"), _numbers(labels, "labels")
+    ids = np.zeros(len(values), np.int64)
+    if sessions is not None:
+        ids = id_tensor(sessions, "sessions").numpy()
+    for name, column in (("labels", classes), ("sessions", ids)):
+        if len(column) != len(values):
+            raise InvalidValueError(f"there are {len(values)} scores, but {len(column)} {name}")
+    if (unordered := np.isnan(values)).any():
+        raise InvalidValueError(f"scores[{unordered.argmax()}] is NaN, which has no rank")
+    if (other := (classes != 0) & (classes != 1)).any():
+        raise InvalidValueError(
+            f"labels must be 0 or 1, but labels[{other.argmax()}] is {classes[other][0]:g}; "
+            "compare ratings with a threshold first"
+        )
+    positives = classes.astype(np.int64)
+    return _Tally(ids, values, positives, 1 - positives).merged()
+
+
+def _numbers(values: Samples, name: str) -> np.ndarray:
+    if isinstance(values, Tensor) and not values.is_complex():
+        values = values.detach().cpu().double().numpy()
+    try:
+        array = np.asarray(values).astype(np.float64, casting="same_kind", copy=False)
+    except (TypeError, ValueError, RuntimeError):
+        raise InvalidTypeError(f"{name} must be a tensor, array or list of real numbers") from None
+    if array.ndim != 1:
+        raise InvalidValueError(f"{name} must have shape (N,), not {array.shape}")
+    return array
+
+
+def _gather(value: Any, group: "dist.ProcessGroup | None") -> list[Any]:
+    """Every rank's small value."""
+    if group is None:
+        return [value]
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def _deal(tally: _Tally, owners: np.ndarray, group: "dist.ProcessGroup") -> _Tally:
+    """Send each line of the tally to its owner, and merge what arrives."""
+    sent = np.bincount(owners, minlength=group.size()).tolist()
+    received = [counts[group.rank()] for counts in _gather(sent, group)]
+    lines = np.stack([column.view(np.int64) for column in tally], axis=1)[np.argsort(owners)]
+    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+    arrived = torch.empty(sum(received), len(tally), dtype=torch.int64, device=device)
+    dist.all_to_all_single(arrived, torch.from_numpy(lines).to(device), received, sent, group)
+    sessions, scores, positives, negatives = arrived.cpu().numpy().T
+    return _Tally(sessions, scores.view(np.float64), positives, negatives).merged()
