@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -43,3 +44,9 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="module", params=["numba"])
+def backend(request):
+    """The `name` of an op's kernels, and the `device` on which they run."""
+    return SimpleNamespace(name=request.param, device=torch.device("cpu"))

@@ -109,3 +109,10 @@ def assert_same_rows(table, model, tolerance=1e-4):
     assert sorted(table.ids().tolist()) == sorted(model.rows)
     ids = list(model.rows)
     assert_near(table.read(torch.tensor(ids, dtype=torch.int64))[0], model(ids), tolerance)
+
+
+def splitmix64(value):
+    value = (value + 0x9E3779B97F4A7C15) % 2**64
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    value = (value ^ value >> 27) * 0x94D049BB133111EB % 2**64
+    return value ^ value >> 31

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from keyrow.buffers import Buffers, address_of
 from keyrow.kernels.cpu import pool as pool_kernels
-from keyrow.kernels.cpu import threads, transpose
+from keyrow.kernels.cpu import scatter, threads, transpose
 from keyrow.kernels.cpu import update as update_kernels
 from keyrow.kernels.cpu.bags import MAX, SUM
 from keyrow.kernels.cpu.compiler import Job
@@ -104,6 +104,37 @@ def initialise_rows(
             for rows, width, slots, id_of_slot, seed, scale, quantiles in requests
         ]
     )
+
+
+class Groups:
+    """The group of each row, as contiguous int64 numbers below `count`."""
+
+    def __init__(self, index: Tensor, count: int) -> None:
+        self._index, self._count = index, count
+
+    def run(
+        self,
+        step: str,
+        *,
+        rows: Tensor | None = None,
+        others: Tensor | None = None,
+        first: Tensor,
+        second: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> None:
+        """Apply a step of `kernels.cpu.scatter` to every row. Matrices are contiguous."""
+        size, width, dtype = len(self._index), first.shape[1], _NAMES[first.dtype]
+        operands = self._index, rows, others, first, second, out
+        piece, reducing = _PIECE // max(width, 1) + 1, step in scatter.REDUCING
+        if width == 1:
+            scatter.narrow(step, dtype)(size, *operands, grain=None if reducing else piece)
+        elif width and reducing:
+            # Every thread scans the whole index, which narrow rows do not make up for.
+            parts = min(threads.available(), size // piece + 1, width // 4 + 1)
+            grain = -(-self._count // parts)
+            scatter.wide(step, dtype)(self._count, size, width, *operands, grain=grain)
+        elif width:
+            scatter.wide(step, dtype)(size, size, width, *operands, grain=piece)
 
 
 def _parts_for(shares: float) -> int:

@@ -1,11 +1,14 @@
-"""Dedupe ids on the host."""
+"""Dedupe ids on the host, and group them by owner."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from keyrow.buffers import Buffers, address_of
+from keyrow.kernels.cpu import hashing
 from keyrow.kernels.cpu import unique as kernels
+
+PARTITIONS = 65_536
 
 _tables = Buffers(keep=2)
 
@@ -22,3 +25,27 @@ def distinct_all(arrays: Sequence[np.ndarray]) -> list[tuple[np.ndarray, np.ndar
         table += 4 * size
     counts = kernels.dedupe.launch(jobs)
     return [(ids[:count], reverse) for (ids, reverse), count in zip(results, counts, strict=True)]
+
+
+def sorted_by_group(index: np.ndarray, group_count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The stable order of int64 group numbers that are in range, and the groups' offsets in it."""
+    order, offsets = np.empty(len(index), np.int64), np.zeros(group_count + 2, np.int64)
+    kernels.sort_by_group(len(index), index, group_count, order, offsets)
+    return order, offsets[:-1]
+
+
+def owners(ids: np.ndarray, ranks: int, partitions: int = PARTITIONS) -> np.ndarray:
+    """The rank that owns each id."""
+    result = np.empty(len(ids), np.int64)
+    hashing.owners_of(len(ids), ids, partitions, ranks, result, grain=1 << 15)
+    return result
+
+
+def by_owner(
+    ids: np.ndarray, reverse: np.ndarray, ranks: int, partitions: int = PARTITIONS
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Distinct ids grouped by owner, the `ranks + 1` offsets of the groups, and the new reverse."""
+    order, offsets = sorted_by_group(owners(ids, ranks, partitions), ranks)
+    places = np.empty(len(ids), np.int32)
+    places[order] = np.arange(len(ids), dtype=np.int32)
+    return ids[order], offsets, places.take(reverse)

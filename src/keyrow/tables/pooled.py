@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import get_gradient_edge
 
 from keyrow.kernels.cpu.bags import MAX, SUM
 from keyrow.pooling import engine_for
@@ -125,6 +126,8 @@ class _Pool(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         needed, engine = ctx.needs_input_grad, ctx.engine
+        # False in `autograd.grad` and `backward(inputs=...)`, which `needed` knows nothing of.
+        whole = torch.autograd._is_checkpoint_valid()
         recorded: list[Block] = []
         dense: dict[int, Block] = {}
         weighted: dict[int, Block] = {}
@@ -139,7 +142,7 @@ class _Pool(torch.autograd.Function):
                     weighted[weights_input] = block
                 if needed[rows_input] and pooling.lookup is None:
                     dense[rows_input] = block
-                elif needed[rows_input]:
+                elif needed[rows_input] and (whole or _is_asked_for(pooling.lookup.table)):
                     recorded.append(block)
             results = dict(
                 zip(weighted, engine.weight_gradients([*weighted.values()]), strict=True)
@@ -151,6 +154,13 @@ class _Pool(torch.autograd.Function):
         for block in recorded:
             block.pooling.lookup.table._pending.append((block, version_of(block.matrix)))
         return tuple(map(results.get, range(len(needed))))
+
+
+def _is_asked_for(table: "Table") -> bool:
+    try:
+        return torch._C._will_engine_execute_node(get_gradient_edge(table._anchor).node)  # type: ignore[attr-defined, no-any-return]
+    except RuntimeError:  # it is an input of `autograd.grad`, which accumulates nothing
+        return False
 
 
 def _blocks(

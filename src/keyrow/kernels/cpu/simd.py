@@ -5,6 +5,7 @@ few neighbouring columns; `tiled` cuts a row into spans, so one compiled kernel 
 and still keeps its sums in registers.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -184,6 +185,33 @@ def _emit_if_beats(builder: Any, _: Vector, new: Any, best: Any, then: Any, othe
     return builder.select(beats, then, otherwise)
 
 
+def _emit_decay(builder: Any, vector: Vector, x: Any) -> Any:
+    kind, suffix = x.type, _suffix(vector)
+    if vector.dtype.bitwidth == 64:
+        return call_llvm(builder, f"llvm.exp.{suffix}", kind, x)
+
+    def every(value: float, of: Any = kind) -> Any:
+        return of([value] * vector.lanes)
+
+    def fused(*operands: Any) -> Any:
+        return call_llvm(builder, f"llvm.fmuladd.{suffix}", kind, *operands)
+
+    # LLVM would call libm for each lane. Here x = n·ln 2 + r, and e**r is a short Taylor series.
+    # Adding 1.5·2**23 rounds to a whole n, and leaves it in the low bits.
+    rounder, integers = every(1.5 * 2**23 + 127), ir.VectorType(I32, vector.lanes)
+    shifted = fused(x, every(1 / math.log(2)), rounder)
+    n = builder.fsub(shifted, rounder)
+    r = fused(n, every(0.693359375 - math.log(2)), fused(n, every(-0.693359375), x))
+    series = every(1 / math.factorial(7))
+    for power in reversed(range(7)):
+        series = fused(series, r, every(1 / math.factorial(power)))
+    scale = builder.shl(builder.bitcast(shifted, integers), every(23, integers))
+    result = builder.fmul(series, builder.bitcast(scale, kind))
+    return builder.select(builder.fcmp_ordered("<", x, every(-87.5)), every(0), result)
+
+
+# decay(x) is e**x for x ≤ 0, within 2 units in the last place; float32 gives 0 for denormals.
+decay = _lanewise(_emit_decay, 1)
 sqrt = _llvm_function("sqrt", 1)
 # multiply_add(a, b, c) is a * b + c, fused where the CPU can.
 multiply_add = _llvm_function("fmuladd", 3)

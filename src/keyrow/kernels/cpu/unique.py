@@ -1,4 +1,4 @@
-"""Dedupe by hashing, in order of first appearance."""
+"""Dedupe by hashing, in order of first appearance, and sort by small group numbers."""
 
 import numpy as np
 
@@ -51,3 +51,17 @@ def dedupe(
         for i in range(start, stop):
             counts[reverse[i]] += 1
     return found
+
+
+@kernel
+def sort_by_group(
+    start: int, stop: int, index: Int64s, group_count: int, order: Int64s, offsets: Int64s
+) -> None:
+    """A stable counting sort. `offsets` is `group_count + 2` zeros; its last is spare. One piece."""
+    for i in range(start, stop):
+        offsets[index[i] + 2] += 1
+    for group in range(2, group_count + 2):
+        offsets[group] += offsets[group - 1]
+    for i in range(start, stop):
+        order[offsets[index[i] + 1]] = i
+        offsets[index[i] + 1] += 1

@@ -1,0 +1,132 @@
+"""List-wise losses, in time and memory that are linear in the batch.
+
+A list is the samples with one value of `sessions`, any int64 ids in any order. For lists that lie
+one after another, pass their `lengths` instead. Half-precision logits give a float32 loss.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from keyrow.errors import InvalidTypeError, InvalidValueError
+from keyrow.ops import checks, jagged_segment_ids, scatter_logsumexp, scatter_sum
+from keyrow.ops.ids import numbered
+from keyrow.ops.library import opaque
+
+__all__ = ["jrc_loss", "listwise_rank_loss"]
+
+
+def jrc_loss(
+    logits: Tensor,
+    labels: Tensor,
+    sessions: Tensor | None = None,
+    *,
+    lengths: Tensor | None = None,
+    alpha: float = 0.5,
+    weights: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """Joint ranking and calibration (Sheng et al., 2023), for `(B, 2)` logits z and labels y.
+
+    Sample i costs `alpha·CE(z_i, y_i) + (1 − alpha)·softplus(logsumexp_j z_j[y_i] − z_i[y_i])`,
+    with j over the samples of its list that have the other label; with none, that term is 0.
+
+    Args:
+        labels: `(B,)` of 0 and 1, in any dtype.
+        weights: `(B,)` factors on the samples' costs.
+        reduction: "mean" divides the sum by B, "sum" does not, and "none" gives each cost.
+
+    >>> logits = torch.tensor([[0.0, 1.0], [1.0, 0.0], [0.0, 0.0], [0.0, 2.0]])
+    >>> jrc_loss(logits, torch.tensor([1, 0, 0, 1]), torch.tensor([7, 7, 7, 9]))
+    tensor(0.3756)
+    """
+    logits = checks.floats(logits, "logits", 2)
+    if logits.shape[1] != 2:
+        raise InvalidValueError(f"logits must have shape (B, 2), not {tuple(logits.shape)}")
+    if not 0 <= alpha <= 1:
+        raise InvalidValueError(f"alpha must be from 0 to 1, not {alpha}")
+    if reduction not in ("mean", "sum", "none"):
+        raise InvalidValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    weights = weights if weights is None else checks.floats(weights, "weights", 1)
+    checks.parallel(logits=logits, labels=_flat(labels), weights=weights)
+    classes = _binary(labels.detach())
+    lists, room, _ = _lists(logits, sessions, lengths)
+
+    own = torch.where(classes == 1, logits[:, 1], logits[:, 0])
+    other = torch.where(classes == 1, logits[:, 0], logits[:, 1])
+    # Each sample is a rival of those with the other label, and competes with that label's logit.
+    rivals = scatter_logsumexp(other, 2 * lists + 1 - classes, 2 * room)
+    ranking = functional.softplus(rivals.index_select(0, 2 * lists + classes) - own)
+    costs = alpha * functional.softplus(other - own) + (1 - alpha) * ranking
+    costs = costs if weights is None else costs * weights
+    if reduction == "none":
+        return costs
+    return costs.sum() / (max(costs.shape[0], 1) if reduction == "mean" else 1)
+
+
+def listwise_rank_loss(
+    logits: Tensor,
+    labels: Tensor,
+    sessions: Tensor | None = None,
+    *,
+    lengths: Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+) -> Tensor:
+    """The softmax loss of `(B,)` logits, averaged over all lists.
+
+    A list costs the mean over its positives (label ≠ 0) of `−log softmax(logits / temperature)`,
+    or 0 if it lacks a positive or a negative. `temperature` may be a learnable tensor.
+
+    >>> logits, labels = torch.tensor([2.0, 1.0, 0.0, 5.0]), torch.tensor([1, 0, 0, 0])
+    >>> listwise_rank_loss(logits, labels, lengths=torch.tensor([3, 1]))
+    tensor(0.2038)
+    """
+    logits = checks.floats(logits, "logits", 1)
+    checks.parallel(logits=logits, labels=_flat(labels))
+    if not (temperature.numel() == 1 if isinstance(temperature, Tensor) else temperature > 0):
+        raise InvalidValueError(f"temperature must be one number above 0, not {temperature}")
+    lists, room, count = _lists(logits, sessions, lengths)
+
+    positive, masked = labels != 0, logits == -torch.inf
+    # A logit of -inf masks a sample. Dividing it would give the temperature a NaN gradient.
+    scores = (logits.masked_fill(masked, 0) / temperature).masked_fill(masked, -torch.inf)
+    columns = [scores.masked_fill(~positive, 0), positive.to(scores), (~positive).to(scores)]
+    sums, positives, negatives = scatter_sum(torch.stack(columns, 1), lists, room).unbind(1)
+    costs = scatter_logsumexp(scores, lists, room) - sums / positives.clamp(min=1)
+    return costs.masked_fill((positives == 0) | (negatives == 0), 0).sum() / count
+
+
+def _flat(labels: Tensor) -> Tensor:
+    if not isinstance(labels, Tensor):
+        raise InvalidTypeError(f"labels must be a tensor, not {type(labels).__name__}")
+    if labels.dim() != 1:
+        raise InvalidValueError(f"labels must have shape (B,), not {tuple(labels.shape)}")
+    return labels
+
+
+def _lists(
+    logits: Tensor, sessions: Tensor | None, lengths: Tensor | None
+) -> tuple[Tensor, int, Tensor | int]:
+    """Each sample's list, a bound on those numbers, and how many lists there are, at least 1."""
+    size = logits.shape[0]
+    if (sessions is None) == (lengths is None):
+        raise InvalidValueError("pass either sessions or lengths, to say which samples form a list")
+    if lengths is not None:
+        if isinstance(lengths, list | tuple):
+            lengths = torch.tensor(lengths, dtype=None if lengths else torch.int64)
+        lists = jagged_segment_ids(lengths, size).to(logits.device)
+        return lists, lengths.shape[0], max(lengths.shape[0], 1)
+    lists = numbered(checks.integers(sessions, "sessions")).to(logits.device)
+    checks.parallel(logits=logits, sessions=lists)
+    return lists, size, lists.max() + 1 if size else 1
+
+
+@opaque("(Tensor labels) -> Tensor", lambda labels: labels.new_empty(labels.shape, dtype=torch.int64))
+def _binary(labels: Tensor) -> Tensor:
+    if (other := (labels != 0) & (labels != 1)).any():
+        at = int(other.nonzero()[0])
+        raise InvalidValueError(
+            f"labels must be 0 or 1, but labels[{at}] is {labels[at].item():g}; "
+            "compare ratings with a threshold first"
+        )
+    return (labels == 1).long().contiguous()

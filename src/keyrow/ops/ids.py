@@ -1,0 +1,190 @@
+"""Ops on ids, offsets and lengths. All are exact, and give their results on the input's device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyrow.devices import on_host
+from keyrow.errors import InvalidTypeError, InvalidValueError
+from keyrow.ops import checks
+from keyrow.ops.library import opaque, public
+from keyrow.pooling.bags import checked_offsets
+from keyrow.pooling.distinct import by_owner, distinct_all
+
+_THREE = "-> (Tensor, Tensor, Tensor)"
+
+
+@public(f"(Tensor ids) {_THREE}")
+def unique(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`(unique, reverse, counts)` in order of first appearance, with `unique[reverse] == ids`.
+
+    >>> [part.tolist() for part in unique(torch.tensor([9, 3, 9]))]
+    [[9, 3], [0, 1, 0], [2, 1]]
+    """
+    return _unique(checks.integers(ids, "ids"))  # type: ignore[no-any-return]
+
+
+@public(f"(Tensor ids, int max_partition_num, int world_size) {_THREE}")
+def ids_partition(
+    ids: Tensor, max_partition_num: int, world_size: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`(unique, sizes, reverse)`: distinct ids grouped by owner, with `unique[reverse] == ids`.
+
+    An id's owner is the unsigned `splitmix64(id) % max_partition_num % world_size`.
+
+    >>> [part.tolist() for part in ids_partition(torch.tensor([0, 2, 0, 1]), 65536, 2)]
+    [[2, 0, 1], [1, 2], [1, 0, 1, 2]]
+    """
+    partitions = checks.size(max_partition_num, "max_partition_num", 1)
+    ranks = checks.size(world_size, "world_size", 1)
+    return _partition(checks.integers(ids, "ids"), partitions, ranks)  # type: ignore[no-any-return]
+
+
+def ids_encode(ids_list: Sequence[Tensor], table_ids: Tensor | Sequence[int]) -> Tensor:
+    """Add each table's offset to its ids, and concatenate them as int64. Overflow is an error.
+
+    >>> ids_encode([torch.tensor([1, 2, 3]), torch.tensor([4, 5, 6])], [0, 100]).tolist()
+    [1, 2, 3, 104, 105, 106]
+    """
+    if isinstance(table_ids, list | tuple):
+        for offset in table_ids:
+            if not isinstance(offset, int | np.integer) or not -(2**63) <= offset < 2**63:
+                raise InvalidValueError(f"table_ids must hold int64 offsets, not {offset!r}")
+        table_ids = torch.tensor(table_ids, dtype=torch.int64, device="cpu")
+    return _ids_encode(ids_list, table_ids)
+
+
+@public("(Tensor[] ids_list, Tensor table_ids) -> Tensor")
+def _ids_encode(ids_list: Sequence[Tensor], table_ids: Any) -> Tensor:
+    parts, offsets = _tensors(ids_list, "ids_list"), checks.integers(table_ids, "table_ids")
+    if len(parts) != offsets.shape[0]:
+        raise InvalidValueError(
+            f"ids_list has length {len(parts)}, but table_ids has length {offsets.shape[0]}"
+        )
+    return _encode(parts, offsets)  # type: ignore[no-any-return]
+
+
+@public("(Tensor[] offsets) -> Tensor")
+def merge_offsets(offsets: Sequence[Tensor]) -> Tensor:
+    """The offsets of several ragged tensors whose values are concatenated, in the widest dtype.
+
+    >>> merge_offsets([torch.tensor([0, 2, 5, 7]), torch.tensor([0, 3, 6])]).tolist()
+    [0, 2, 5, 7, 10, 13]
+    """
+    return _merge(_tensors(offsets, "offsets"))  # type: ignore[no-any-return]
+
+
+@public("(Tensor lengths, SymInt? output_size=None) -> Tensor")
+def jagged_segment_ids(lengths: Tensor, output_size: int | None = None) -> Tensor:
+    """Each value's segment, as int64. `output_size` is the sum of `lengths`, for static shapes.
+
+    >>> jagged_segment_ids(torch.tensor([2, 0, 3])).tolist()
+    [0, 0, 2, 2, 2]
+    """
+    size = None if output_size is None else checks.size(output_size, "output_size")
+    return _segment_ids(checks.integers(lengths, "lengths"), size)  # type: ignore[no-any-return]
+
+
+def _tensors(given: Any, name: str) -> list[Tensor]:
+    if not isinstance(given, list | tuple):
+        raise InvalidTypeError(f"{name} must be a list of tensors, not {type(given).__name__}")
+    if not given:
+        raise InvalidValueError(f"{name} is an empty list")
+    named = {f"{name}[{n}]": checks.integers(part, f"{name}[{n}]") for n, part in enumerate(given)}
+    checks.together(**named)
+    return list(given)
+
+
+def _longs(like: Tensor, size: Any) -> Tensor:
+    return like.new_empty(size, dtype=torch.int64)
+
+
+def _unknown_size() -> Any:
+    return torch.library.get_ctx().new_dynamic_size()
+
+
+def _dedupe(ids: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    return distinct_all([on_host(ids).long().contiguous().numpy()])[0]
+
+
+def _beside(like: Tensor, array: np.ndarray, dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.from_numpy(array).to(like.device, dtype)
+
+
+def _unique_shapes(ids: Tensor) -> tuple[Tensor, ...]:
+    count = _unknown_size()
+    return ids.new_empty(count), _longs(ids, ids.shape), _longs(ids, count)
+
+
+@opaque(f"(Tensor ids) {_THREE}", _unique_shapes)
+def _unique(ids: Tensor) -> tuple[Tensor, ...]:
+    distinct, reverse = _dedupe(ids)
+    wide = torch.from_numpy(reverse).long()
+    counts = np.bincount(wide.numpy(), minlength=len(distinct))
+    return _beside(ids, distinct.copy(), ids.dtype), wide.to(ids.device), _beside(ids, counts)
+
+
+@opaque(
+    f"(Tensor ids, int partitions, int ranks) {_THREE}",
+    lambda ids, _, ranks: (ids.new_empty(_unknown_size()), _longs(ids, ranks), _longs(ids, ids.shape)),
+)
+def _partition(ids: Tensor, partitions: int, ranks: int) -> tuple[Tensor, ...]:
+    distinct, offsets, reverse = by_owner(*_dedupe(ids), ranks, partitions)
+    return _beside(ids, distinct, ids.dtype), _beside(ids, np.diff(offsets)), _beside(ids, reverse)
+
+
+@opaque(
+    "(Tensor[] parts, Tensor offsets) -> Tensor",
+    lambda parts, _: _longs(parts[0], sum(part.shape[0] for part in parts)),
+)
+def _encode(parts: list[Tensor], offsets: Tensor) -> Tensor:
+    shifted = []
+    for number, (ids, offset) in enumerate(zip(parts, offsets.tolist(), strict=True)):
+        extreme = int(ids.max() if offset > 0 else ids.min()) if len(ids) else 0
+        if not -(2**63) <= extreme + offset < 2**63:
+            raise InvalidValueError(
+                f"the id {extreme} of ids_list[{number}] and its offset {offset} overflow int64"
+            )
+        shifted.append(ids.long() + offset)
+    return torch.cat(shifted)
+
+
+def _merged_shape(parts: list[Tensor]) -> Tensor:
+    size = sum(part.shape[0] - 1 for part in parts) + 1
+    return parts[0].new_empty(size, dtype=_widest(parts))
+
+
+def _widest(parts: list[Tensor]) -> torch.dtype:
+    return torch.int64 if any(part.dtype == torch.int64 for part in parts) else torch.int32
+
+
+@opaque("(Tensor[] parts) -> Tensor", _merged_shape)
+def _merge(parts: list[Tensor]) -> Tensor:
+    merged, total = [np.zeros(1, np.int64)], 0
+    for number, part in enumerate(parts):
+        end = int(part[-1]) if len(part) else 0
+        merged.append(checked_offsets(part, end, f"offsets[{number}]")[1:] + total)
+        if (total := total + end) > torch.iinfo(_widest(parts)).max:
+            raise InvalidValueError(f"the merged offsets overflow {_widest(parts)}")
+    return _beside(parts[0], np.concatenate(merged), _widest(parts))
+
+
+@opaque(
+    "(Tensor lengths, SymInt? size) -> Tensor",
+    lambda lengths, size: _longs(lengths, _unknown_size() if size is None else size),
+)
+def _segment_ids(lengths: Tensor, size: int | None) -> Tensor:
+    checks.check_range(lengths, 2**31, "lengths")
+    total = int(lengths.sum())
+    if size is not None and total != size:
+        raise InvalidValueError(f"lengths add up to {total}, but there are {size} values")
+    return torch.repeat_interleave(lengths.long(), output_size=total)
+
+
+@opaque("(Tensor ids) -> Tensor", lambda ids: _longs(ids, ids.shape))
+def numbered(ids: Tensor) -> Tensor:
+    """The `reverse` of `unique` alone, whose shape does not depend on the values."""
+    return _beside(ids, _dedupe(ids)[1])
