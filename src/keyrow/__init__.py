@@ -71,7 +71,7 @@ _HOMES = {
 _MODULES = ["errors", "losses", "metrics", "ops", "optim"]
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 
-__all__ = [*_HOME_OF, *_MODULES]  # noqa: PLE0604
+__all__ = [*_HOME_OF, *_MODULES]
 
 if not _TYPE_CHECKING:
 

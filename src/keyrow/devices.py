@@ -34,9 +34,30 @@ def remember_host_copy(sent: Tensor, original: Tensor) -> None:
         _host_copies[sent] = original, sent._version
 
 
+def host_copy_of(sent: Tensor) -> Tensor | None:
+    """What a loader copied the tensor from, unless it has changed since."""
+    original, version = _host_copies.get(sent, (None, None))
+    return original if original is not None and version == sent._version else None
+
+
 def on_host(tensor: Tensor) -> Tensor:
-    """The tensor on the CPU: without a sync, if a loader sent it and it has not changed since."""
-    if tensor.is_cpu:
-        return tensor
-    original, version = _host_copies.get(tensor, (None, None))
-    return original if original is not None and version == tensor._version else tensor.cpu()
+    """The tensor on the CPU; without a sync where that can be done."""
+    known = tensor if tensor.is_cpu else host_copy_of(tensor)
+    return tensor.cpu() if known is None else known
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on `device`. A copy to a GPU goes through pinned memory, so nothing waits."""
+    if tensor.is_cpu and device.type == "cuda":
+        return _Send.apply(tensor, device)  # type: ignore[no-any-return]
+    return tensor.to(device)
+
+
+class _Send(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, tensor: Tensor, device: torch.device) -> Tensor:
+        return tensor.pin_memory().to(device, non_blocking=True)
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.cpu(), None

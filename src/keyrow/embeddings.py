@@ -5,7 +5,6 @@ from dataclasses import KW_ONLY, dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +16,7 @@ from keyrow.pooling.jobs import Pooling
 from keyrow.ragged import Ragged
 from keyrow.tables.lookup import refuse_during_backward
 from keyrow.tables.pooled import Request, plan, pool
-from keyrow.tables.source import Source, checked_rows, examples_of
+from keyrow.tables.source import Source, checked_rows, examples_of, without_missing
 from keyrow.tables.table import Table
 
 __all__ = ["Embeddings", "Feature", "Vectors"]
@@ -211,10 +210,8 @@ class Embeddings(nn.Module):
                 examples = given.kept.numpy()[examples]
             options["keys"] = [keys[position] for position in examples.tolist()]
         rows, found = checked_rows(source, read(torch.from_numpy(ids), **options), len(ids))
-        if feature.transform is not None and not bool(found.all()):
-            present = found.numpy(force=True)
-            rows = rows[found]
-            reverse = np.where(present, present.cumsum() - 1, -1).astype(np.int32)[reverse]
+        if feature.transform is not None:
+            rows, reverse = without_missing(rows, found, reverse)
         rows = rows.float() if rows.is_floating_point() else rows
         return Pooling.of_matrix(rows, reverse, given.bags, mode)
 

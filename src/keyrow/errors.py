@@ -44,5 +44,9 @@ class UsageError(KeyrowError, RuntimeError):
     """A call is not allowed in the present state, such as saving with gradients pending."""
 
 
+class RankError(KeyrowError, RuntimeError):
+    """Another rank failed, died, or did not answer within the process group's timeout."""
+
+
 class MissingDependencyError(KeyrowError, ImportError):
     """A feature needs a package that is not installed."""

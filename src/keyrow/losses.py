@@ -121,7 +121,9 @@ def _lists(
     return lists, size, lists.max() + 1 if size else 1
 
 
-@opaque("(Tensor labels) -> Tensor", lambda labels: labels.new_empty(labels.shape, dtype=torch.int64))
+@opaque(
+    "(Tensor labels) -> Tensor", lambda labels: labels.new_empty(labels.shape, dtype=torch.int64)
+)
 def _binary(labels: Tensor) -> Tensor:
     if (other := (labels != 0) & (labels != 1)).any():
         at = int(other.nonzero()[0])

@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from keyrow.errors import InvalidTypeError, InvalidValueError, KeyrowError
+from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.ids import id_tensor
+from keyrow.sharding.team import Team
 
 __all__ = ["auc", "grouped_auc"]
 
@@ -36,14 +37,15 @@ def auc(scores: Samples, labels: Samples, *, group: "dist.ProcessGroup | None" =
     >>> auc([0.1, 0.4, 0.4, 0.8], [0, 1, 0, 1])
     0.875
     """
-    tally = _tally_on_all(scores, labels, None, group)
-    if group is not None:
-        probes = np.sort(np.concatenate(_gather(_spread(tally.scores, _PROBES), group)))
-        borders = _spread(probes, group.size())[1:]
-        tally = _deal(tally, np.searchsorted(borders, tally.scores), group)
+    team = Team(group)
+    tally = _tally_on_all(scores, labels, None, team)
+    if team.size > 1:
+        probes = np.sort(np.concatenate(team.gather(_spread(tally.scores, _PROBES))))
+        borders = _spread(probes, team.size)[1:]
+        tally = _deal(tally, np.searchsorted(borders, tally.scores), team)
     own = [int(column.sum()) for column in _by_session(tally)]
     half_wins = positives = negatives = 0
-    for its_half_wins, its_positives, its_negatives in _gather(own, group):  # by rising score
+    for its_half_wins, its_positives, its_negatives in team.gather(own):  # by rising score
         half_wins += its_half_wins + 2 * its_positives * negatives
         positives += its_positives
         negatives += its_negatives
@@ -63,16 +65,17 @@ def grouped_auc(
     """
     if sessions is None:
         raise InvalidTypeError("sessions must hold an id for each sample; auc takes none")
-    tally = _tally_on_all(scores, labels, sessions, group)
-    if group is not None:
+    team = Team(group)
+    tally = _tally_on_all(scores, labels, sessions, team)
+    if team.size > 1:
         # Multiplying spreads ids that share their low bits.
         mixed = tally.sessions.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
-        tally = _deal(tally, mixed.astype(np.int64) % group.size(), group)
+        tally = _deal(tally, mixed.astype(np.int64) % team.size, team)
     columns = _by_session(tally)
     half_wins, positives, negatives = columns[:, columns[1:].all(axis=0)]
     sizes = positives + negatives
     own = float((half_wins / (2 * positives * negatives) * sizes).sum()), int(sizes.sum())
-    sums, weights = zip(*_gather(own, group), strict=True)
+    sums, weights = zip(*team.gather(own), strict=True)
     return math.fsum(sums) / sum(weights) if any(weights) else math.nan
 
 
@@ -115,24 +118,11 @@ def _spread(values: np.ndarray, count: int) -> np.ndarray:
     return values[np.arange(count) * len(values) // count] if len(values) else values
 
 
-def _tally_on_all(scores: Samples, labels: Samples, sessions: Samples | None, group: Any) -> _Tally:
+def _tally_on_all(scores: Samples, labels: Samples, sessions: Samples | None, team: Team) -> _Tally:
     """This rank's tally. Bad input fails on every rank, so that none is left waiting."""
-    if group is None:
-        return _tally(scores, labels, sessions)
-    if not isinstance(group, dist.ProcessGroup):
-        raise InvalidTypeError(
-            "group must be a process group that this rank is in, such as "
-            f"torch.distributed.group.WORLD, not {group!r}"
-        )
-    try:
-        tally, failure = _tally(scores, labels, sessions), None
-    except KeyrowError as error:
-        failure = isinstance(error, TypeError), str(error)
-    for rank, reported in enumerate(_gather(failure, group)):
-        if reported is not None:
-            wrong_type, message = reported
-            raise (InvalidTypeError if wrong_type else InvalidValueError)(f"rank {rank}: {message}")
-    return tally
+    own: list[_Tally] = []
+    team.agree(lambda: own.append(_tally(scores, labels, sessions)))
+    return own[0]
 
 
 def _tally(scores: Samples, labels: Samples, sessions: Samples | None) -> _Tally:
@@ -166,22 +156,13 @@ def _numbers(values: Samples, name: str) -> np.ndarray:
     return array
 
 
-def _gather(value: Any, group: "dist.ProcessGroup | None") -> list[Any]:
-    """Every rank's small value."""
-    if group is None:
-        return [value]
-    values = [None] * group.size()
-    dist.all_gather_object(values, value, group)
-    return values
-
-
-def _deal(tally: _Tally, owners: np.ndarray, group: "dist.ProcessGroup") -> _Tally:
+def _deal(tally: _Tally, owners: np.ndarray, team: Team) -> _Tally:
     """Send each line of the tally to its owner, and merge what arrives."""
-    sent = np.bincount(owners, minlength=group.size()).tolist()
-    received = [counts[group.rank()] for counts in _gather(sent, group)]
+    sent = np.bincount(owners, minlength=team.size).tolist()
+    received = [counts[team.rank] for counts in team.gather(sent)]
     lines = np.stack([column.view(np.int64) for column in tally], axis=1)[np.argsort(owners)]
-    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+    device = "cuda" if dist.get_backend(team.group) == "nccl" else "cpu"
     arrived = torch.empty(sum(received), len(tally), dtype=torch.int64, device=device)
-    dist.all_to_all_single(arrived, torch.from_numpy(lines).to(device), received, sent, group)
+    dist.all_to_all_single(arrived, torch.from_numpy(lines).to(device), received, sent, team.group)
     sessions, scores, positives, negatives = arrived.cpu().numpy().T
     return _Tally(sessions, scores.view(np.float64), positives, negatives).merged()

@@ -46,7 +46,10 @@ def test_listwise_matches_a_loop_over_lists(samples):
     temperature = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
     costs = []
     for session in sessions.unique():
-        logs, own = (logits / temperature)[sessions == session].log_softmax(0), labels[sessions == session]
+        logs, own = (
+            (logits / temperature)[sessions == session].log_softmax(0),
+            labels[sessions == session],
+        )
         costs.append(-logs[own == 1].mean() if 0 < own.sum() < len(own) else logs.sum() * 0)
     actual = listwise_rank_loss(logits, labels * 3.0, sessions, temperature=temperature)
     assert_same_with_gradients(actual, torch.stack(costs).mean(), [logits, temperature])

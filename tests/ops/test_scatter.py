@@ -40,7 +40,9 @@ def test_torch_back_end_matches_a_loop_over_groups(name):
     for group in range(4):
         own = src[index == group]
         expected = own.amax(0) if name == "max" else getattr(own, name)(0)
-        torch.testing.assert_close(out[index == group] if name == "softmax" else out[group], expected)
+        torch.testing.assert_close(
+            out[index == group] if name == "softmax" else out[group], expected
+        )
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -51,7 +51,9 @@ def test_torch_back_end_matches_a_loop_over_bags(combiner):
     torch.testing.assert_close(actual, expected)
     segments, order = kr.ops.jagged_segment_ids(torch.tensor(lengths)), torch.randperm(9)
     entries = weights[order], picks[order], segments[order]
-    torch.testing.assert_close(sparse_reduce(rows, *entries, 4, combiner, backend="torch"), expected)
+    torch.testing.assert_close(
+        sparse_reduce(rows, *entries, 4, combiner, backend="torch"), expected
+    )
 
 
 def test_a_weighted_mean_does_not_change_with_the_density_of_its_batch():
@@ -77,7 +79,9 @@ def test_gradcheck_and_opcheck(combiner):
     weights = (torch.rand(7, dtype=torch.float64) + 0.5).requires_grad_()
     rest = torch.arange(7) % 4, offsets_of([3, 0, 4]), combiner
     tiles = tiles_for(combiner, 3)
-    assert torch.autograd.gradcheck(lambda *given: ragged_reduce(*given, *rest, tiles), [rows, weights])
+    assert torch.autograd.gradcheck(
+        lambda *given: ragged_reduce(*given, *rest, tiles), [rows, weights]
+    )
     op = torch.ops.keyrow.ragged_embedding_segment_reduce
     torch.library.opcheck(op, (rows, weights, *rest), tiles)
 

@@ -150,7 +150,9 @@ def test_clipping_covers_tables_and_dense_parameters(device, norm_type, max_norm
         own.grad = parameter.grad.cpu().double()
 
     expected = nn.utils.clip_grad_norm_([*model.rows.values(), *own_head], max_norm, norm_type)
-    assert_near(kr.optim.clip_grad_norm_(nn.ModuleList([table, head]), max_norm, norm_type), expected)
+    assert_near(
+        kr.optim.clip_grad_norm_(nn.ModuleList([table, head]), max_norm, norm_type), expected
+    )
     optimizer.step()
     model.step()
     assert_same_rows(table, model)

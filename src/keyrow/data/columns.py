@@ -111,7 +111,9 @@ class IdList(ColumnType):
         present = ~mask_of(entries.is_null(nan_is_null=True))
         with lists.blaming_rows(offsets):
             ids, entries = _ids(entries, chunk, self._source(name))
-        weights = None if self.weights is None else self._weights(self.weights, chunk, offsets, present)
+        weights = (
+            None if self.weights is None else self._weights(self.weights, chunk, offsets, present)
+        )
         columns = {name: Bags(ids, offsets, weights, name)}
         if self.keep_keys:
             columns[f"{name}.keys"] = Bags(_keys(entries), offsets, None, name)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from keyrow.data.rows import Bags, Gathered, Rows
-from keyrow.devices import remember_host_copy
+from keyrow.devices import remember_host_copy, send
 from keyrow.ragged import Ragged
 
 Batch = dict[str, Any]
@@ -31,7 +31,9 @@ class Delivery:
 
     def _convert(self, column: Any) -> Any:
         if isinstance(column, np.ndarray):
-            return column.tolist() if column.dtype == object else self._send(torch.from_numpy(column))
+            return (
+                column.tolist() if column.dtype == object else self._send(torch.from_numpy(column))
+            )
         if isinstance(column, Gathered):
             rows = self._send(column.rows)
             return rows if column.picks is None else rows[self._convert(column.picks)]
@@ -65,10 +67,8 @@ class CudaDelivery(Delivery):
         return batch  # type: ignore[no-any-return]
 
     def _send(self, tensor: Tensor) -> Tensor:
-        if not tensor.is_cpu:
-            return tensor.to(self._device)
-        sent = tensor.pin_memory().to(self._device, non_blocking=True)
-        if tensor.dtype == torch.int64:
+        sent = send(tensor, self._device)
+        if tensor.is_cpu and tensor.dtype == torch.int64:
             remember_host_copy(sent, tensor)
         return sent
 

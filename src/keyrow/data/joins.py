@@ -158,7 +158,9 @@ class Join(BaseJoin):
         options: dict[str, Any] = {} if keys is None else {"keys": keys.tolist()}
         if isinstance(source, MappedTable):
             options["out"] = buffers.tensor(shape, source.dtype)
-        values, found = checked_rows(source, source.read(torch.from_numpy(ids), **options), len(ids))
+        values, found = checked_rows(
+            source, source.read(torch.from_numpy(ids), **options), len(ids)
+        )
         return values.detach(), found.numpy(force=True)
 
     def _keys_in(self, rows: Rows) -> np.ndarray:

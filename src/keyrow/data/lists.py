@@ -79,7 +79,9 @@ def _split_bare(cells: Any, sep: str | None) -> tuple[Any, np.ndarray]:
 def _split_bracketed(cells: Any, sep: str | None) -> tuple[Any, np.ndarray]:
     _refuse_elided(cells)
     if holds(cells, "'\""):
-        lists = [cell and _quoted_list(cell, sep, row) for row, cell in enumerate(cells.to_pylist())]
+        lists = [
+            cell and _quoted_list(cell, sep, row) for row, cell in enumerate(cells.to_pylist())
+        ]
         return flatten(pa.array(lists, pa.list_(pa.string())))
     inner = pc.utf8_trim_whitespace(pc.utf8_slice_codeunits(cells, 1, -1))
     if sep and sep.strip():
@@ -116,7 +118,9 @@ _QUOTED_THEN_SPACE = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?"""
 
 
 def _refuse_elided(cells: Any) -> None:
-    elided = mask_of(pc.match_substring_regex(cells, r"[\s,]\.\.\.[\s,]")) if holds(cells, ".") else []
+    elided = (
+        mask_of(pc.match_substring_regex(cells, r"[\s,]\.\.\.[\s,]")) if holds(cells, ".") else []
+    )
     if np.any(elided):
         raise CellError(
             int(np.argmax(elided)),

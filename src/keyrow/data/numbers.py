@@ -19,7 +19,9 @@ _TRUTHS = {"true": 1, "false": 0}
 _TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # A number with decimal mark D, whose thousands may be set off by the other mark G or by spaces.
-_NUMBER = r"[-+]?(([0-9]+|[1-9][0-9]{0,2}([G '’][0-9]{3})+)(D[0-9]*)?|D[0-9]+)([eE][-+]?[0-9]{1,4})?"
+_NUMBER = (
+    r"[-+]?(([0-9]+|[1-9][0-9]{0,2}([G '’][0-9]{3})+)(D[0-9]*)?|D[0-9]+)([eE][-+]?[0-9]{1,4})?"
+)
 _NUMBER_WITH = {
     ".": _NUMBER.replace("D", r"\.").replace("G", ","),
     ",": _NUMBER.replace("D", ",").replace("G", "."),

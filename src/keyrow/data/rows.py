@@ -72,7 +72,9 @@ Rows = dict[str, Any]
 def take(column: Column, selection: Selection) -> Any:
     """A copy of some rows, so that no batch keeps its whole window alive."""
     if isinstance(column, np.ndarray):
-        return column[selection].copy() if isinstance(selection, slice) else column.take(selection, 0)
+        return (
+            column[selection].copy() if isinstance(selection, slice) else column.take(selection, 0)
+        )
     if isinstance(column, Gathered):
         return Gathered(column.rows, column.positions()[selection])
     if isinstance(selection, slice):

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from keyrow.kernels.cpu.unique import dedupe, places_for
+from keyrow.pooling.distinct import distinct_all
 from keyrow.tables.index import Index
 from keyrow.tables.memory import Column
+from keyrow.tables.source import examples_of
 
 
 class Batch(NamedTuple):
@@ -41,19 +42,13 @@ def _joined(batches: list[Batch]) -> Batch:
 
 def distinct(ids: np.ndarray, keys: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
     """Each id once, in order of first appearance, with one of its keys."""
-    table = np.empty(places_for(len(ids)), np.int32)
-    once, reverse = np.empty_like(ids), np.empty(len(ids), np.int32)
-    count = dedupe(len(ids), ids, table, len(table), once, reverse, None)
-    return once[:count], keys_at(keys, reverse, count)
+    [(once, reverse)] = distinct_all([ids])
+    return once, keys_at(keys, reverse, len(once))
 
 
 def keys_at(keys: np.ndarray | None, places: np.ndarray, count: int) -> np.ndarray | None:
     """The keys of `count` distinct ids, given the place among them of each key's id."""
-    if keys is None:
-        return None
-    placed = np.empty(count, object)
-    placed[places] = keys
-    return placed
+    return None if keys is None else keys[examples_of(places, count)]
 
 
 class Backlog:

@@ -9,7 +9,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from keyrow.enrich import forking
 from keyrow.enrich.client import Answer, Client
@@ -54,10 +54,13 @@ class Fetcher:
         self._client.forget_connection()
 
     @contextmanager
-    def open_ledger(self, *, writing: bool = False) -> Iterator[Ledger]:
+    def open_ledger(
+        self, *, writing: bool = False, even_if_closed: bool = False
+    ) -> Iterator[Ledger]:
         """Lock the ledger, and afterwards start whatever has become due."""
-        with self._writing if writing else _NO_LOCK, self._lock:
-            self._check_open()
+        with self._writing if writing else nullcontext(), self._lock:
+            if not even_if_closed:
+                self._check_open()
             yield self.ledger
             self._wake_worker()
             if writing:
@@ -156,7 +159,7 @@ class Fetcher:
         return self.ledger.next_request_at(*outlook) if outlook else math.inf
 
     def _wake_worker(self) -> None:
-        if self._next_request_at(time.monotonic()) < math.inf:
+        if not self._closed and self._next_request_at(time.monotonic()) < math.inf:
             self._keep_one_free()
             self._work.notify()
 

@@ -58,6 +58,16 @@ class Ledger:
         self._retries: list[tuple[float, int, Request]] = []
         self._tiebreak = itertools.count()
 
+    def look_up(self, ids: np.ndarray, now: float) -> tuple[torch.Tensor, np.ndarray, np.ndarray]:
+        """The rows, the mask of the found, and the positions of those that are missing or old."""
+        slots, wanted = self.rows.find(ids, now)
+        self.rows.touch(slots)
+        found = slots >= 0
+        hits = int(np.count_nonzero(found))
+        self.counts["hits"] += hits
+        self.counts["misses"] += len(ids) - hits
+        return self.rows.gather(slots), found, wanted
+
     def not_absent(self, ids: np.ndarray, positions: np.ndarray, now: float) -> np.ndarray:
         """Those of the positions whose ids are not known to be absent."""
         if not len(self.absences) or not len(positions):
@@ -96,6 +106,13 @@ class Ledger:
             self.counts["requested"] += request.batch.size
             self.pacer.note_request(request.batch.size, now)
         return request
+
+    def make_room(self, answer: Answer) -> None:
+        """Do the slow part of filing an answer, while lookups go on."""
+        if not answer.store_is_down:
+            filled = int(np.count_nonzero(answer.outcomes == FILLED))
+            self.rows.grow_index(filled)
+            self.absences.grow_index(len(answer.outcomes) - filled)
 
     def settle(self, request: Request, answer: Answer, now: float, paused: bool) -> None:
         """Take in an answer. Only `file_held` and this, for a store that is up, change rows."""

@@ -31,6 +31,11 @@ class Pacer:
         self.allowed_at = self.answered_at = self.looked_up_at = -math.inf
         self._probe_at = self._rested_at = -math.inf
 
+    @property
+    def held_until(self) -> float:
+        """How long the rate limit holds requests back."""
+        return self.allowed_at if self._rate < math.inf else -math.inf
+
     def background_at(self, now: float, hurried: bool) -> float:
         """When a background request may start; `hurried` if a thread is waiting for it."""
         training = not hurried and now < self.looked_up_at + _TRAINING_IDLE_S

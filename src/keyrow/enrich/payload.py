@@ -6,7 +6,7 @@ from enum import StrEnum
 
 import torch
 
-from keyrow.enrich.checks import whole_number
+from keyrow.arguments import whole_number
 from keyrow.errors import InvalidTypeError, InvalidValueError
 
 DTYPE_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.int64: "int64"}
@@ -59,9 +59,9 @@ class Payload:
                 f"format must be 'raw', 'json' or 'thrift', not {self.format!r}"
             )
         vars(self).update(
-            dim=whole_number("dim", self.dim, at_least=1),
+            dim=whole_number(self.dim, "dim", most=2**31),
             format=PayloadFormat(self.format),
-            index=None if self.index is None else whole_number("index", self.index, at_least=0),
+            index=None if self.index is None else whole_number(self.index, "index", 0, 2**31),
         )
         for name, label in (("group", self.group), ("field", self.field)):
             if isinstance(label, bool) or not isinstance(label, str | int | None):

@@ -1,10 +1,13 @@
 """How hard a cache may press its store, and how long it trusts the answers."""
 
+import math
 import re
 from dataclasses import dataclass
 
-from keyrow.enrich.checks import amount, whole_number
+from keyrow.arguments import real_number, whole_number
 from keyrow.errors import InvalidTypeError, InvalidValueError
+
+_A_DAY_MS = 86_400_000
 
 
 @dataclass(frozen=True)
@@ -36,15 +39,15 @@ class EnrichmentPolicy:
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "max_in_flight", "max_queued"):
-            whole_number(name, getattr(self, name), at_least=1)
-        whole_number("retries", self.retries, at_least=0)
-        if amount("timeout_ms", self.timeout_ms) > 86_400_000:
-            raise InvalidValueError(f"timeout_ms must be a day at most, not {self.timeout_ms}")
-        if self.max_ids_per_second is not None:
-            amount("max_ids_per_second", self.max_ids_per_second)
-        for name in ("missing_ttl_s", "refresh_after_s"):
-            if getattr(self, name) is not None:
-                amount(name, getattr(self, name), zero=True, infinite=True)
+            whole_number(getattr(self, name), name, most=2**62)
+        whole_number(self.retries, "retries", 0)
+        if not real_number(self.timeout_ms, "timeout_ms", below=_A_DAY_MS):
+            raise InvalidValueError("timeout_ms must be above 0")
+        for name in ("max_ids_per_second", "missing_ttl_s", "refresh_after_s"):
+            if getattr(self, name) not in (None, math.inf):
+                real_number(getattr(self, name), name)
+        if self.max_ids_per_second == 0:
+            raise InvalidValueError("max_ids_per_second must be above 0, or None for no limit")
         if not isinstance(self.client_id, str):
             raise InvalidTypeError(f"client_id must be a string, not {self.client_id!r}")
         if not re.fullmatch("[!-~]+", self.client_id):

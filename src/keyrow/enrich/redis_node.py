@@ -183,7 +183,9 @@ def _pack(commands: Sequence[Command]) -> bytes:
     try:
         return b"".join(map(hiredis.pack_command, commands))
     except UnicodeEncodeError:
-        return _pack([tuple(key_bytes(a) if isinstance(a, str) else a for a in c) for c in commands])
+        return _pack(
+            [tuple(key_bytes(a) if isinstance(a, str) else a for a in c) for c in commands]
+        )
 
 
 def _read(connection: Any, count: int) -> list[Any]:

@@ -29,7 +29,7 @@ class RedisStore:
             from keyrow.enrich.redis_node import Url
         except ImportError as error:
             raise MissingDependencyError(
-                f"RedisStore needs redis and hiredis: pip install 'keyrow[redis]' ({error})"
+                f"RedisStore needs redis and hiredis, which come with the extra `redis` ({error})"
             ) from error
         self.key = KeyTemplate(key).text
         if not isinstance(cluster, bool):

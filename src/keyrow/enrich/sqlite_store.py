@@ -144,7 +144,9 @@ class SqliteStore:
         try:
             uri = f"{self._path.as_uri()}?mode={'rwc' if create else 'rw'}"
             patience = max(deadline - time.monotonic(), 0)
-            with closing(sqlite3.connect(uri, patience, isolation_level=None, uri=True)) as database:
+            with closing(
+                sqlite3.connect(uri, patience, isolation_level=None, uri=True)
+            ) as database:
                 if not create:
                     self._check_format(database)
                 yield database

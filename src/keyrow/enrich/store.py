@@ -4,7 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
-from keyrow.errors import InvalidTypeError, InvalidValueError, StorageError, StoreError, StoreTimeoutError
+from keyrow.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    StorageError,
+    StoreError,
+    StoreTimeoutError,
+)
 
 DEFAULT_TIMEOUT_S = 30.0
 

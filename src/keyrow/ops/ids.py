@@ -12,7 +12,8 @@ from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.ops import checks
 from keyrow.ops.library import opaque, public
 from keyrow.pooling.bags import checked_offsets
-from keyrow.pooling.distinct import by_owner, distinct_all
+from keyrow.pooling.distinct import distinct_all
+from keyrow.pooling.owners import deal_all
 
 _THREE = "-> (Tensor, Tensor, Tensor)"
 
@@ -129,11 +130,17 @@ def _unique(ids: Tensor) -> tuple[Tensor, ...]:
 
 @opaque(
     f"(Tensor ids, int partitions, int ranks) {_THREE}",
-    lambda ids, _, ranks: (ids.new_empty(_unknown_size()), _longs(ids, ranks), _longs(ids, ids.shape)),
+    lambda ids, _, ranks: (
+        ids.new_empty(_unknown_size()),
+        _longs(ids, ranks),
+        _longs(ids, ids.shape),
+    ),
 )
 def _partition(ids: Tensor, partitions: int, ranks: int) -> tuple[Tensor, ...]:
-    distinct, offsets, reverse = by_owner(*_dedupe(ids), ranks, partitions)
-    return _beside(ids, distinct, ids.dtype), _beside(ids, np.diff(offsets)), _beside(ids, reverse)
+    distinct, reverse = _dedupe(ids)
+    [dealt], [sizes] = deal_all([(distinct, None)], ranks, partitions)
+    reverse = dealt.places.take(reverse)
+    return _beside(ids, dealt.ids, ids.dtype), _beside(ids, sizes), _beside(ids, reverse)
 
 
 @opaque(

@@ -37,7 +37,9 @@ def pool(rows: Tensor, weights: Tensor | None, index: Tensor, count: int, combin
     terms = {"mean": torch.ones_like(weights), "weighted_mean": weights, "sqrtn": weights**2}
     totals = _sum(terms[combiner], index, count)
     divisors = totals.masked_fill(totals == 0, 1)
-    return (sums / (divisors.sqrt() if combiner == "sqrtn" else divisors)).masked_fill(totals == 0, 0)
+    return (sums / (divisors.sqrt() if combiner == "sqrtn" else divisors)).masked_fill(
+        totals == 0, 0
+    )
 
 
 def tile(

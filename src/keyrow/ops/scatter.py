@@ -161,7 +161,9 @@ def _scatter_backward(
 
 
 def _sizes(index: Tensor, count: int) -> Tensor:
-    return index.new_zeros(count).scatter_add_(0, index, index.new_ones(1).expand_as(index))[:, None]
+    return index.new_zeros(count).scatter_add_(0, index, index.new_ones(1).expand_as(index))[
+        :, None
+    ]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

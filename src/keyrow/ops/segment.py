@@ -60,7 +60,9 @@ def ragged_embedding_segment_reduce(
     )
 
 
-@public(f"({_ENTRIES}, Tensor offsets, str combiner, SymInt[] bs=[], SymInt[] tile_len=[], {_BACKEND}")
+@public(
+    f"({_ENTRIES}, Tensor offsets, str combiner, SymInt[] bs=[], SymInt[] tile_len=[], {_BACKEND}"
+)
 def _ragged_embedding_segment_reduce(
     unique_emb: Tensor,
     weight: Tensor | None,

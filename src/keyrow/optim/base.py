@@ -10,13 +10,13 @@ import torch.distributed as dist
 from torch import nn
 
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
-from keyrow.optim.pending import gradients_of, modules_of, routers_of, tables_in
+from keyrow.optim.pending import gradients_of, modules_of, routers_of
 from keyrow.pooling import engine_for
 from keyrow.pooling.jobs import Update
 from keyrow.tables import access
 from keyrow.tables.memory import AnyColumn, column_on
 from keyrow.tables.storage import Storage, end_step_all
-from keyrow.tables.table import Table
+from keyrow.tables.table import Table, tables_in
 
 Modules = nn.Module | Iterable[nn.Module] | Iterable[dict[str, Any]]
 Group = dict[str, Any]
@@ -156,6 +156,8 @@ def _state_columns(storage: Storage, names: StateNames) -> list[AnyColumn | None
     columns = storage.columns
     if columns.keys() != {"rows", *names} - {None}:
         rows = columns["rows"]
+        if storage.changes and columns.keys() - {"rows", *names}:
+            storage.changes.saves.clear()  # an increment cannot say that a column was dropped
         columns = storage.columns = {k: v for k, v in columns.items() if k == "rows" or k in names}
         for name, width in zip(names, (rows.width, rows.width, rows.width, 1), strict=True):
             if name is not None and name not in columns:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from keyrow.errors import InvalidValueError, UsageError
-from keyrow.optim.pending import gradients_of, modules_of, routers_of, tables_in
+from keyrow.optim.pending import gradients_of, modules_of, routers_of
 from keyrow.pooling import engine_for
 from keyrow.pooling.jobs import Update
 from keyrow.tables import access
-from keyrow.tables.table import Table
+from keyrow.tables.table import Table, tables_in
 
 
 @torch.no_grad()

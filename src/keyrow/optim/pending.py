@@ -24,12 +24,6 @@ def modules_of(given: Any) -> list[nn.Module]:
     return modules
 
 
-def tables_in(modules: Iterable[nn.Module]) -> list[Table]:
-    """Every table inside the modules, once."""
-    found = (part for module in modules for part in module.modules() if isinstance(part, Table))
-    return list(dict.fromkeys(found))
-
-
 def routers_of(tables: Sequence[Table]) -> dict[Any, list[Table]]:
     """The sharded tables, by the router that carries their traffic."""
     routers: dict[Any, list[Table]] = {}

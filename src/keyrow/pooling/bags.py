@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from keyrow.buffers import address_of
-from keyrow.devices import on_host
+from keyrow.devices import on_host, send
 from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.ids import id_tensor
 from keyrow.kernels.cpu import bags as kernels
@@ -44,6 +44,19 @@ class Bags:
     def unpooled(self) -> "Bags":
         """Each entry in a bag of its own."""
         return Bags(self.entries, weights=self.weights)
+
+    def to(self, device: torch.device) -> "Bags":
+        """The same bags with their weights on `device`."""
+        if self.weights is None or self.weights.device == device:
+            return self
+        return Bags(self.count, self.length, self.offsets, send(self.weights, device))
+
+    def padded(self, count: int) -> "Bags":
+        """These bags, and then empty ones up to `count`."""
+        if count == self.count:
+            return self
+        offsets = np.pad(self.offsets_tensor().numpy(), (0, count - self.count), "edge")
+        return Bags(count, offsets=offsets, weights=self.weights)
 
     def offsets_tensor(self) -> Tensor:
         if self.offsets is None:

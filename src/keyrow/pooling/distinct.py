@@ -1,14 +1,11 @@
-"""Dedupe ids on the host, and group them by owner."""
+"""Dedupe ids on the host, and sort entries by group."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from keyrow.buffers import Buffers, address_of
-from keyrow.kernels.cpu import hashing
 from keyrow.kernels.cpu import unique as kernels
-
-PARTITIONS = 65_536
 
 _tables = Buffers(keep=2)
 
@@ -32,20 +29,3 @@ def sorted_by_group(index: np.ndarray, group_count: int) -> tuple[np.ndarray, np
     order, offsets = np.empty(len(index), np.int64), np.zeros(group_count + 2, np.int64)
     kernels.sort_by_group(len(index), index, group_count, order, offsets)
     return order, offsets[:-1]
-
-
-def owners(ids: np.ndarray, ranks: int, partitions: int = PARTITIONS) -> np.ndarray:
-    """The rank that owns each id."""
-    result = np.empty(len(ids), np.int64)
-    hashing.owners_of(len(ids), ids, partitions, ranks, result, grain=1 << 15)
-    return result
-
-
-def by_owner(
-    ids: np.ndarray, reverse: np.ndarray, ranks: int, partitions: int = PARTITIONS
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Distinct ids grouped by owner, the `ranks + 1` offsets of the groups, and the new reverse."""
-    order, offsets = sorted_by_group(owners(ids, ranks, partitions), ranks)
-    places = np.empty(len(ids), np.int32)
-    places[order] = np.arange(len(ids), dtype=np.int32)
-    return ids[order], offsets, places.take(reverse)

@@ -1,6 +1,5 @@
 """What changed in a table since a version, for incremental checkpoints and publishing."""
 
-import secrets
 from collections import deque
 
 import numpy as np
@@ -25,6 +24,8 @@ class Changes:
         self.stamps = Column(1, torch.int32)
         self.period = 1
         self.versions: dict[str, int] = {}
+        # The same for checkpoints, which need no log: they store the free slots.
+        self.saves: dict[str, int] = {}
         self.removals: deque[tuple[int, np.ndarray]] = deque()
         self._removed_count = 0
 
@@ -32,25 +33,32 @@ class Changes:
     def nbytes(self) -> int:
         return 8 * self._removed_count
 
-    def mark(self, version: str | None = None) -> str:
-        """End the period and name it. The ranks of a sharded table pass one name."""
-        version = version or f"{self.period}-{secrets.token_hex(8)}"
+    def mark(self, version: str) -> None:
+        """End the period and name it."""
         self.versions[version] = self.period
         self.period += 1
         if len(self.versions) > _VERSIONS_KEPT:
             self._forget_before(min(self.versions.values()) + 1)
-        return version
+
+    def mark_save(self, name: str) -> None:
+        """End the period, and name it for a checkpoint."""
+        self.saves = dict([*self.saves.items(), (name, self.period)][-_VERSIONS_KEPT:])
+        self.period += 1
+
+    def changed_after(self, period: int, index: Index) -> np.ndarray:
+        """The slots in use that changed in a later period."""
+        changed = self.stamps.flat(index.extent) > period
+        changed[index.free_slots()] = False
+        return np.flatnonzero(changed).astype(np.int32)
 
     def since(self, version: str, index: Index) -> tuple[np.ndarray, np.ndarray] | None:
         """The slots changed and the ids gone since `version`; None if it is unknown or expired."""
         period = self.versions.get(version)
         if period is None:
             return None
-        changed = self.stamps.flat(index.extent) > period
-        changed[index.free_slots()] = False
         logged = [ids for when, ids in self.removals if when > period]
         removed = np.unique(np.concatenate([np.empty(0, np.int64), *logged]))
-        return np.flatnonzero(changed).astype(np.int32), removed[index.find(removed) < 0]
+        return self.changed_after(period, index), removed[index.find(removed) < 0]
 
     def stamp(self, slots: np.ndarray) -> None:
         """Note that the slots that are not negative have changed."""

@@ -37,7 +37,9 @@ class Expiry:
     def restore(self, slots: np.ndarray, last_steps: np.ndarray, step: int) -> None:
         """Put slots on a fresh wheel with what `last_steps` gave; the clock stands at `step`."""
         ages = np.uint32(step % 2**32) - last_steps.view(np.uint32)
-        ages = np.minimum(ages, np.uint32(self.lifetime))  # it may have been saved with a longer one
+        ages = np.minimum(
+            ages, np.uint32(self.lifetime)
+        )  # it may have been saved with a longer one
         kernels.renew.launch([self.renew_job(slots, step, ages)])
 
     def _wheel_at(self, step: int) -> tuple[int, ...]:

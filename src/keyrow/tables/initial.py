@@ -31,7 +31,13 @@ class Initial:
 
     def __init__(self, init: float | Normal | Source, dim: int) -> None:
         self.source = init if isinstance(init, Source) else None
-        self._normal = isinstance(init, Normal)
+        self.kind = (
+            "source"
+            if self.source is not None
+            else "normal"
+            if isinstance(init, Normal)
+            else "uniform"
+        )
         if self.source is not None:
             _check_source(self.source, dim)
             self.scale = DEFAULT_BOUND
@@ -48,7 +54,7 @@ class Initial:
     @property
     def quantiles(self) -> Tensor | None:
         """The distribution to draw from; None for the uniform one."""
-        return _normal_quantiles() if self._normal else None
+        return _normal_quantiles() if self.kind == "normal" else None
 
     def fetch(self, ids: np.ndarray) -> tuple[np.ndarray, Tensor]:
         """Those of `ids` that the source has, and their rows."""

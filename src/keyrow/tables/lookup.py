@@ -85,8 +85,7 @@ def resolve(requests: Sequence[tuple["Table", Tensor]]) -> list[Lookup]:
     by_table: dict[Table, list[int]] = {}
     for number, (table, _) in enumerate(requests):
         by_table.setdefault(table, []).append(number)
-    training = torch.is_grad_enabled()
-    learning = {table: training and table.training and table._is_trainable() for table in by_table}
+    learning = {table: table._is_learning() for table in by_table}
     # One array for all, in which each table's slots lie together.
     slots = _slots.array(sum([ids.numel() for _, ids in requests]), np.int32)
     base, end = address_of(slots), 0

@@ -19,6 +19,7 @@ from keyrow.tables import mapped_format
 from keyrow.tables.files import local_path, storage_errors
 from keyrow.tables.index import FIND_GRAIN
 from keyrow.tables.mapped_builder import MappedTableBuilder
+from keyrow.tables.tensorfile import checksum_of
 
 # A larger result would not stay in the cache, so it is written past it.
 _STREAMED_BYTES = 4 << 20
@@ -48,6 +49,7 @@ class MappedTable:
             memory = mmap.mmap(reader.file.fileno(), reader.size, access=mmap.ACCESS_READ)
         self._bytes = np.frombuffer(memory, np.uint8)
         self._entries = reader.entries
+        self._metadata = reader.metadata
         self._count, self._dim = reader.entries["rows"].shape
         self._addresses = {
             name: address_of(self._bytes) + entry.start for name, entry in reader.entries.items()
@@ -127,6 +129,10 @@ class MappedTable:
             grain=grain_for(row_bytes),
         )
         return out, torch.from_numpy(found)
+
+    def _fingerprint(self) -> str:
+        """Differs for other contents, since the metadata holds a checksum of every tensor."""
+        return checksum_of(repr(sorted(self._metadata.items())).encode())
 
     def _check_out(self, out: Tensor, count: int) -> None:
         if not isinstance(out, Tensor) or out.dtype != self.dtype:

@@ -198,7 +198,7 @@ def _check_whole(source: Source) -> None:
     if getattr(source, "_shard", None) is not None:
         raise UsageError(
             "rows is a sharded table, of which this rank holds only a part. "
-            "Save a checkpoint, and export from that with keyrow.checkpoint.export."
+            "Save a checkpoint, and export from that with `keyrow pack CHECKPOINT OUT`."
         )
 
 

@@ -61,7 +61,7 @@ def plan_locally(requests: Sequence[Request]) -> list[Pooling]:
     for table, ids, bags, mode, distinct in requests:
         lookup = lookups[id(table), id(ids)]
         poolings.append(
-            _over_distinct(lookup, bags, mode) if distinct else _over(lookup, bags, mode)
+            _over_distinct(lookup, bags, mode) if distinct else pooling_over(lookup, bags, mode)
         )
     return poolings
 
@@ -71,6 +71,8 @@ def pool(outputs: Sequence[Sequence[Pooling]]) -> tuple[Tensor, ...]:
     inputs: list[Any] = []
     for poolings in outputs:
         for pooling in poolings:
+            if pooling.bags.weights is not None:
+                pooling.bags = pooling.bags.to(pooling.rows.device)
             lookup = pooling.lookup
             inputs.append(
                 pooling.rows if lookup is None else lookup.learning and lookup.table._anchor
@@ -79,7 +81,7 @@ def pool(outputs: Sequence[Sequence[Pooling]]) -> tuple[Tensor, ...]:
     return _Pool.apply(outputs, *inputs)  # type: ignore[no-any-return]
 
 
-def _over(lookup: Lookup, bags: Bags, mode: int) -> Pooling:
+def pooling_over(lookup: Lookup, bags: Bags, mode: int) -> Pooling:
     rows = lookup.table._storage.columns["rows"]
     return Pooling(rows, rows.width, lookup.slots, lookup.address, bags, mode, lookup)
 
@@ -90,7 +92,7 @@ def _over_distinct(lookup: Lookup, bags: Bags, mode: int) -> Pooling:
     reverse = np.full(len(lookup.slots), -1, np.int32)
     reverse[positions] = found_reverse
     examples = positions[examples_of(found_reverse, len(slots))]
-    [rows] = pool([[_over(lookup.at(examples), Bags(len(slots)), SUM)]])
+    [rows] = pool([[pooling_over(lookup.at(examples), Bags(len(slots)), SUM)]])
     return Pooling.of_matrix(rows, reverse, bags, mode)
 
 
@@ -126,8 +128,6 @@ class _Pool(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         needed, engine = ctx.needs_input_grad, ctx.engine
-        # False in `autograd.grad` and `backward(inputs=...)`, which `needed` knows nothing of.
-        whole = torch.autograd._is_checkpoint_valid()
         recorded: list[Block] = []
         dense: dict[int, Block] = {}
         weighted: dict[int, Block] = {}
@@ -142,7 +142,7 @@ class _Pool(torch.autograd.Function):
                     weighted[weights_input] = block
                 if needed[rows_input] and pooling.lookup is None:
                     dense[rows_input] = block
-                elif needed[rows_input] and (whole or _is_asked_for(pooling.lookup.table)):
+                elif needed[rows_input] and takes_gradient(pooling.lookup.table):
                     recorded.append(block)
             results = dict(
                 zip(weighted, engine.weight_gradients([*weighted.values()]), strict=True)
@@ -156,7 +156,10 @@ class _Pool(torch.autograd.Function):
         return tuple(map(results.get, range(len(needed))))
 
 
-def _is_asked_for(table: "Table") -> bool:
+def takes_gradient(table: "Table") -> bool:
+    """Whether the running backward is for this table: `backward(inputs=...)` may be for less."""
+    if torch.autograd._is_checkpoint_valid():  # a plain backward, of the whole graph
+        return True
     try:
         return torch._C._will_engine_execute_node(get_gradient_edge(table._anchor).node)  # type: ignore[attr-defined, no-any-return]
     except RuntimeError:  # it is an input of `autograd.grad`, which accumulates nothing

@@ -12,6 +12,7 @@ choose the same victims. Callers hold `access.reading` while they read fields.
 
 import json
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,7 +33,10 @@ if TYPE_CHECKING:
 VERSION = 1
 HEADER = "header"
 
-_WAITING = "waiting."
+WAITING = "waiting."
+
+# Set while a checkpoint handles the dense part of a model, since it streams the tables itself.
+left_out = ContextVar("left_out", default=False)
 
 
 def header_of(table: "Table") -> dict[str, Any]:
@@ -60,8 +64,8 @@ def sides_of(table: "Table") -> dict[str, Tensor]:
         sides["removed"] = torch.from_numpy(np.concatenate([np.empty(0, np.int64), *logged]))
     if table._admission:
         room = table._admission.room
-        sides[_WAITING + "free"] = torch.from_numpy(room.index.free_slots())
-        sides |= {_WAITING + name: rows for name, rows in _gather(room).items()}
+        sides[WAITING + "free"] = torch.from_numpy(room.index.free_slots())
+        sides |= {WAITING + name: rows for name, rows in _gather(room).items()}
     return sides
 
 
@@ -80,7 +84,7 @@ class Restoration:
             )
         if header["dim"] != table.dim:
             raise InvalidValueError(f"its rows have width {header['dim']}, not {table.dim}")
-        if table._pending:
+        if table._has_pending():
             raise UsageError("the table has gradients pending; call step() or zero_grad() first")
         self._table, self._header = table, header
         columns = {
@@ -116,11 +120,10 @@ class Restoration:
                 storage.changes.log_removal(removed[:count].copy(), len(storage), period)
                 removed = removed[count:]
         if self._admission and header["waiting"]:
-            own = {k.removeprefix(_WAITING): v for k, v in sides.items() if k.startswith(_WAITING)}
+            own = {k.removeprefix(WAITING): v for k, v in sides.items() if k.startswith(WAITING)}
             _scatter(self._admission.room, header["waiting"], own)
-            _finish(
-                self._admission.room, header["waiting"], header["waiting"]["extent"], own["free"]
-            )
+            room = self._admission.room
+            _finish(room, header["waiting"], header["waiting"]["extent"], own["free"])
 
     def commit(self) -> None:
         """Swap the new contents in. This cannot fail."""

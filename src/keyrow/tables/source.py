@@ -42,3 +42,13 @@ def examples_of(reverse: np.ndarray, count: int) -> np.ndarray:
     examples = np.empty(count, np.int64)
     examples[reverse] = np.arange(len(reverse))
     return examples
+
+
+def without_missing(
+    rows: torch.Tensor, found: torch.Tensor, slots: np.ndarray
+) -> tuple[torch.Tensor, np.ndarray]:
+    """Only the rows that were found, and `slots` into those: -1 where the row was not."""
+    present = found.numpy(force=True)
+    if present.all():
+        return rows, slots
+    return rows[found], np.where(present, present.cumsum() - 1, -1).astype(np.int32)[slots]

@@ -1,7 +1,8 @@
 """The trainable table."""
 
+import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
@@ -20,6 +21,7 @@ from keyrow.tables.eviction import POLICIES
 from keyrow.tables.index import MAX_ROWS
 from keyrow.tables.initial import Initial, Normal
 from keyrow.tables.lookup import refuse_during_backward
+from keyrow.tables.mapped import MappedTable
 from keyrow.tables.memory import column_on
 from keyrow.tables.pooled import Request, plan, pool
 from keyrow.tables.source import Source
@@ -148,6 +150,10 @@ class Table(nn.Module):
             index = self._storage.index
             return torch.from_numpy(index.ids_at(index.used_slots()))
 
+    def export(self, path: str | os.PathLike[str], *, dtype: Any = None) -> MappedTable:
+        """Write the rows as a `MappedTable`, which can take this table's place for serving."""
+        return MappedTable.create(path, self.ids(), self, dtype=dtype)
+
     def stats(self) -> dict[str, int]:
         """Counts: `rows`, `bytes` and `waiting` ids now; the others since the table was made."""
         storage, room = self._storage, self._admission and self._admission.room
@@ -181,6 +187,13 @@ class Table(nn.Module):
     def _is_trainable(self) -> bool:
         return self._parameters["_anchor"].requires_grad  # type: ignore[union-attr]
 
+    def _is_learning(self) -> bool:
+        """Whether a lookup now would insert ids and take a gradient."""
+        return self.training and torch.is_grad_enabled() and self._is_trainable()
+
+    def _has_pending(self) -> bool:
+        return bool(self._pending or (self._shard and self._shard.router.has_pending(self)))
+
     def _require_optimizer(self) -> None:
         if self._optimizer is None or self._optimizer() is None:
             raise UsageError(
@@ -204,10 +217,14 @@ class Table(nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
+        if snapshot.left_out.get():
+            return
         with access.reading:
             destination.update({prefix + k: v for k, v in snapshot.to_tensors(self).items()})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *outcome: Any) -> None:
+        if snapshot.left_out.get():
+            return
         *_, missing_keys, unexpected_keys, messages = outcome
         own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
         if snapshot.HEADER not in own:
@@ -234,6 +251,12 @@ class Table(nn.Module):
         self._admission = state["_admission"] and Admission(*state["_admission"])
         self._storage = Storage({"rows": column_on(self._anchor.device, self._dim)})
         snapshot.from_tensors(self, state["_storage"])
+
+
+def tables_in(modules: Iterable[nn.Module]) -> list[Table]:
+    """Every table inside the modules, once."""
+    found = (part for module in modules for part in module.modules() if isinstance(part, Table))
+    return list(dict.fromkeys(found))
 
 
 def _checked_limits(capacity: int | None, evict: str, ttl_steps: int | None) -> dict[str, Any]:

@@ -6,6 +6,7 @@ The safetensors package wants every tensor whole and in memory, which a table ca
 import json
 import math
 import os
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -170,6 +171,7 @@ class TensorReader:
         self.path = path
         self.entries: dict[str, Entry] = {}
         self.metadata: dict[str, str] = {}
+        self.verified: set[str] = set()
         with storage_errors("read", path):
             self.file = path.open("rb", buffering=0)
             self.size = os.fstat(self.file.fileno()).st_size
@@ -180,24 +182,36 @@ class TensorReader:
             raise
 
     def read(self, name: str) -> Tensor:
-        """A whole tensor."""
-        entry = self.entries[name]
+        """A whole tensor, verified."""
+        entry, checksum = self.entries[name], Checksum()
         tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
-        self.read_into(name, tensor)
+        self._fill(bytes_of(tensor), entry.start)
+        checksum.update(bytes_of(tensor))
+        self._check_sum(name, checksum)
         return tensor
-
-    def read_into(self, name: str, out: Tensor, first_row: int = 0) -> None:
-        """Fill a contiguous CPU tensor with the rows from `first_row` on."""
-        entry = self.entries[name]
-        self._fill(bytes_of(out), entry.start + first_row * entry.row_bytes)
 
     def verify(self, name: str) -> None:
         """Refuse the file if a tensor's bytes do not match its checksum."""
-        checksum = Checksum()
-        for piece in self._pieces(self.entries[name]):
+        if name not in self.verified:
+            deque(self.stream(name), maxlen=0)
+
+    def verify_all(self) -> None:
+        for name in self.entries:
+            self.verify(name)
+
+    def stream(self, name: str) -> Iterator[Tensor]:
+        """A tensor's rows in pieces, each valid until the next. At the end they are verified."""
+        entry, checksum = self.entries[name], Checksum()
+        count, *row_shape = entry.shape or (1,)
+        step = max(_READ_BYTES // max(entry.row_bytes, 1), 1)
+        room = torch.empty(min(count, step), *row_shape, dtype=entry.dtype, device="cpu")
+        data = bytes_of(room)
+        for first in range(0, count, step):
+            piece = data[: (count - first) * entry.row_bytes]
+            self._fill(piece, entry.start + first * entry.row_bytes)
             checksum.update(piece)
-        if checksum.hexdigest() != self.metadata.get(_CHECKSUM_PREFIX + name):
-            raise self.damaged(f"the checksum of {name!r} does not match")
+            yield room[: count - first]
+        self._check_sum(name, checksum)
 
     def damaged(self, reason: str) -> FormatError:
         return FormatError(f"{self.path} is damaged: {reason}. Restore it, or write it again.")
@@ -208,12 +222,10 @@ class TensorReader:
     def __exit__(self, *_: object) -> None:
         self.file.close()
 
-    def _pieces(self, entry: Entry) -> Iterator[np.ndarray]:
-        room = np.empty(min(entry.nbytes, _READ_BYTES), np.uint8)
-        for done in range(0, entry.nbytes, _READ_BYTES):
-            piece = room[: entry.nbytes - done]
-            self._fill(piece, entry.start + done)
-            yield piece
+    def _check_sum(self, name: str, checksum: Checksum) -> None:
+        if checksum.hexdigest() != self.metadata.get(_CHECKSUM_PREFIX + name):
+            raise self.damaged(f"the checksum of {name!r} does not match")
+        self.verified.add(name)
 
     def _fill(self, out: Any, position: int) -> None:
         room = memoryview(out)

@@ -60,4 +60,6 @@ def open_file(place: Any, wanted: Sequence[str], csv: Csv | None) -> DataFile:
 def _format_by_content(location: Location) -> str:
     with location.decompressed(location.codec()) as stream:
         head = stream.read(8)
-    return next((kind for magic, kind in _FORMAT_OF_MAGIC.items() if head.startswith(magic)), "text")
+    return next(
+        (kind for magic, kind in _FORMAT_OF_MAGIC.items() if head.startswith(magic)), "text"
+    )

@@ -166,7 +166,9 @@ class MemoryTable(DataFile):
 
     def select(self, wanted: Sequence[str] | None) -> None:
         super().select(wanted)
-        arrays = {name: self._to_arrow(name, self._columns[n]) for name, n in self.positions.items()}
+        arrays = {
+            name: self._to_arrow(name, self._columns[n]) for name, n in self.positions.items()
+        }
         if len({len(array) for array in arrays.values()}) > 1:
             lengths = {name: len(array) for name, array in arrays.items()}
             raise InvalidValueError(f"the columns of {self.label} differ in length: {lengths}")
@@ -183,7 +185,9 @@ class MemoryTable(DataFile):
             matrix = np.asarray(column)
             return pa.FixedSizeListArray.from_arrays(matrix.reshape(-1), matrix.shape[1])
         try:
-            return pa.array(column.numpy() if hasattr(column, "numpy") else column, from_pandas=True)
+            return pa.array(
+                column.numpy() if hasattr(column, "numpy") else column, from_pandas=True
+            )
         except (pa.ArrowException, OverflowError, TypeError) as error:
             reason = str(error)
         if isinstance(column, Iterable):

@@ -79,7 +79,9 @@ class DelimitedFile(BlockFile):
 
     def select(self, wanted: Sequence[str] | None) -> None:
         if wanted is None:
-            wanted = [name for name in self.names[: self._width] if name or "" not in self.names[1:]]
+            wanted = [
+                name for name in self.names[: self._width] if name or "" not in self.names[1:]
+            ]
         super().select(wanted)
         self._width = max(self._width, max(self.positions.values(), default=0) + 1)
 

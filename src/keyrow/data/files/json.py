@@ -46,7 +46,9 @@ class JsonLinesFile(BlockFile):
         # A record may leave out its nulls, so read on until each wanted field has shown up.
         for lines, numbers, _ in self._lines(self._start, None):
             for count, (line, number) in enumerate(zip(lines, numbers, strict=True), 1):
-                for name, value in _record(line, f"{self.label}, line {number},", json.loads).items():
+                for name, value in _record(
+                    line, f"{self.label}, line {number},", json.loads
+                ).items():
                     if self._examples.get(name) in (None, []):
                         self._examples[name] = value
                 if count == _SAMPLE_LINES and self._has_seen(wanted):

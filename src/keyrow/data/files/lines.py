@@ -89,7 +89,9 @@ class LineReader:
         text = self._pending
         while True:
             wanted = max(size, len(text))
-            more = self._stream.read(min(wanted, self._stop - self._fetched) if self._stop else wanted)
+            more = self._stream.read(
+                min(wanted, self._stop - self._fetched) if self._stop else wanted
+            )
             self._fetched += len(more)
             text += more
             if not more or self._fetched == self._stop:

@@ -53,7 +53,9 @@ class Location:
     def suffix(self) -> str:
         """The suffix that tells the format: `.csv` for `a.CSV.gz`."""
         path = PurePosixPath(self.path.lower())
-        return PurePosixPath(path.stem).suffix if path.suffix in _COMPRESSED_SUFFIXES else path.suffix
+        return (
+            PurePosixPath(path.stem).suffix if path.suffix in _COMPRESSED_SUFFIXES else path.suffix
+        )
 
     @property
     def partitions(self) -> dict[str, str | None]:

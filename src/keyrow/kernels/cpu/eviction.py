@@ -9,11 +9,10 @@ from keyrow.kernels.cpu.compiler import inline, kernel
 from keyrow.kernels.cpu.pointers import Int32s, Int64s, prefetch
 
 MAX_COUNT = (1 << 15) - 1
-COUNT_SHIFT = 32
+COUNT_SHIFT, ERA_SHIFT = 32, 48
 
 _TICK_MASK = (1 << 32) - 1
 _PINNED = 1 << 47
-_ERA_SHIFT = 48
 _LOOKAHEAD = 24
 
 
@@ -29,7 +28,7 @@ def _stored_count(use: int) -> int:
 
 @inline
 def _count(use: int, era: int) -> int:
-    return _stored_count(use) >> min((era - (use >> _ERA_SHIFT)) & 0xFFFF, 15)
+    return _stored_count(use) >> min((era - (use >> ERA_SHIFT)) & 0xFFFF, 15)
 
 
 @inline
@@ -50,7 +49,7 @@ def touch(
 ) -> int:
     """Count a use of each slot that is not negative; give the number newly pinned. One piece."""
     newly_pinned = 0
-    stamp = (era & 0xFFFF) << _ERA_SHIFT | tick & _TICK_MASK
+    stamp = (era & 0xFFFF) << ERA_SHIFT | tick & _TICK_MASK
     for i in range(start, stop):
         prefetch(uses, slots[min(i + _LOOKAHEAD, stop - 1)])
         if slots[i] >= 0:

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from keyrow.kernels.cpu.compiler import inline, kernel
-from keyrow.kernels.cpu.pointers import Int64s
+from keyrow.kernels.cpu.compiler import inline
 
 
 @inline
@@ -19,10 +18,3 @@ def splitmix64(value: int) -> np.uint64:
 def home_of(value: int, places: int) -> np.int64:
     """A place in `[0, places)`, from the hash's high half; the low half picks an id's rank."""
     return np.int64(((splitmix64(value) >> np.uint64(32)) * np.uint64(places)) >> np.uint64(32))
-
-
-@kernel
-def owners_of(start: int, stop: int, ids: Int64s, partitions: int, ranks: int, out: Int64s) -> None:
-    """The rank that owns each id. Checkpoints rely on this."""
-    for i in range(start, stop):
-        out[i] = np.uint32(splitmix64(ids[i]) % np.uint64(partitions)) % np.uint32(ranks)

@@ -1,7 +1,17 @@
 """Copy whole rows of any dtype by slot. Widths count bytes."""
 
+import numpy as np
+
 from keyrow.kernels.cpu.compiler import inline, kernel
-from keyrow.kernels.cpu.pointers import CACHE_LINE, Bytes, Int32s, advance, prefetch
+from keyrow.kernels.cpu.pointers import (
+    CACHE_LINE,
+    Bytes,
+    Int32s,
+    Int64s,
+    advance,
+    pointer_to,
+    prefetch,
+)
 from keyrow.kernels.cpu.simd import Span, load, store, tiled
 
 _LOOKAHEAD = 16
@@ -59,3 +69,10 @@ def clear(start: int, stop: int, rows: Bytes, width: int, slots: Int32s) -> None
     for i in range(start, stop):
         prefetch_row(advance(rows, slots[min(i + _LOOKAHEAD, stop - 1)] * width), width)
         _zero(width, advance(rows, slots[i] * width))
+
+
+@kernel
+def copy_blocks(start: int, stop: int, sources: Int64s, targets: Int64s, sizes: Int64s) -> None:
+    """Copy `sizes[i]` bytes from the address `sources[i]` to the address `targets[i]`."""
+    for i in range(start, stop):
+        _copy(sizes[i], pointer_to(sources[i], np.uint8), pointer_to(targets[i], np.uint8))

@@ -1,0 +1,6 @@
+"""Save and load a whole training job. docs/formats.md specifies the folder."""
+
+from keyrow.checkpoint.loading import load
+from keyrow.checkpoint.saving import save
+
+__all__ = ["load", "save"]

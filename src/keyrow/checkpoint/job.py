@@ -1,0 +1,149 @@
+"""The parts of a training job under the names that a checkpoint knows them by.
+
+Names leave out what DDP and `torch.compile` add, so a model loads with or without its wrappers.
+"""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from keyrow.data.loader import Loader
+from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
+from keyrow.optim.base import TableOptimizer
+from keyrow.sharding.team import Team
+from keyrow.tables import snapshot
+from keyrow.tables.source import Source
+from keyrow.tables.table import Table
+
+_WRAPPED_AS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+}
+
+
+class Job:
+    def __init__(self, model: nn.Module, optimizers: Any, loader: Loader | None) -> None:
+        if not isinstance(model, nn.Module):
+            raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}")
+        self.model, self.loader = model, loader
+        self.optimizers = list(optimizers) if isinstance(optimizers, Sequence) else [optimizers]
+        for optimizer in self.optimizers:
+            if not isinstance(optimizer, Optimizer):
+                raise InvalidTypeError(
+                    f"optimizers must hold optimizers, not a {type(optimizer).__name__}; "
+                    "put a scheduler's state_dict() in extra"
+                )
+        if loader is not None and not isinstance(loader, Loader):
+            raise InvalidTypeError(f"loader must be a keyrow.Loader, not {type(loader).__name__}")
+        modules = model.named_modules()
+        self.tables = {self._plain(name): part for name, part in modules if isinstance(part, Table)}
+        self.team = Team.holding(self.tables.values()) or Team.of()
+
+    def refuse_pending(self) -> None:
+        for name, table in self.tables.items():
+            if table._has_pending():
+                raise UsageError(
+                    f"the table {name!r} has gradients pending, which a checkpoint cannot hold; "
+                    "call step() or zero_grad() first"
+                )
+
+    def dense(self) -> dict[str, Any]:
+        with _without_tables():
+            return {self._plain(name): value for name, value in self.model.state_dict().items()}
+
+    def check_dense(self, saved: Mapping[str, Any]) -> None:
+        own = self.dense()
+        check_names("weights", own, saved)
+        for name, value in own.items():
+            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+                if (shape := getattr(saved[name], "shape", None)) != value.shape:
+                    raise InvalidValueError(
+                        f"{name} has shape {tuple(value.shape)} in the model, but "
+                        f"{shape and tuple(shape)} in the checkpoint"
+                    )
+
+    def load_dense(self, saved: Mapping[str, Any]) -> None:
+        with _without_tables():
+            state = self.model.state_dict()  # for its keys, and the modules' versions
+            state.update({name: saved[self._plain(name)] for name in state})
+            self.model.load_state_dict(state)
+
+    def describe(self, optimizer: Optimizer) -> dict[str, Any]:
+        """What tells an optimizer from the others: its class, and what it trains."""
+        names = {id(p): self._plain(name) for name, p in self.model.named_parameters()}
+        groups = [
+            [names.get(id(p), f"a tensor of shape {tuple(p.shape)}") for p in group["params"]]
+            for group in optimizer.param_groups
+        ]
+        for_tables = isinstance(optimizer, TableOptimizer)
+        return {"class": type(optimizer).__name__, "for_tables": for_tables, "trains": groups}
+
+    def holds_read_only_source(self, name: str) -> bool:
+        part: Any = self.model
+        for step in name.split("."):
+            while inner := _inner_name(part):
+                part = getattr(part, inner)
+            part = getattr(part, step, None)
+        return isinstance(part, Source) and not isinstance(part, Table)
+
+    def _plain(self, name: str) -> str:
+        module: Any = self.model
+        kept = []
+        for step in name.split("."):
+            if step != _inner_name(module):
+                kept.append(step)
+            module = module._modules.get(step) if module is not None else None
+        return ".".join(kept)
+
+
+def check_names(what: str, own: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    for side, other, names in (
+        ("model", "checkpoint", own.keys() - saved.keys()),
+        ("checkpoint", "model", saved.keys() - own.keys()),
+    ):
+        if names:
+            listed = ", ".join(map(repr, sorted(names)[:8])) + ", ..." * (len(names) > 8)
+            raise InvalidValueError(f"the {side} has {what} that the {other} lacks: {listed}")
+
+
+def random_state() -> dict[str, Any]:
+    """Torch's, Python's and NumPy's global generators."""
+    kind, words, *rest = np.random.get_state()  # noqa: NPY002
+    version, python_words, gauss = random.getstate()
+    return {
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        "python": [version, torch.tensor(python_words, device="cpu"), gauss],
+        "numpy": [kind, torch.from_numpy(np.asarray(words, np.int64)), *rest],
+    }
+
+
+def set_random_state(state: Mapping[str, Any]) -> None:
+    torch.set_rng_state(state["torch"])
+    if state["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    kind, words, *rest = state["numpy"]
+    np.random.set_state((kind, words.numpy().astype(np.uint32), *rest))  # noqa: NPY002
+
+
+def _inner_name(module: Any) -> str | None:
+    names = (_WRAPPED_AS.get(kind.__name__) for kind in type(module).__mro__)
+    return next(filter(None, names), None)
+
+
+@contextmanager
+def _without_tables() -> Iterator[None]:
+    token = snapshot.left_out.set(True)
+    try:
+        yield
+    finally:
+        snapshot.left_out.reset(token)

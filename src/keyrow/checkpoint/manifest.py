@@ -1,0 +1,136 @@
+"""The manifest, which alone says what belongs to a checkpoint. Replacing it commits a save."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from keyrow.errors import FormatError, MissingFileError, StorageError
+from keyrow.tables import files
+from keyrow.tables.tensorfile import TensorReader, checksum_of
+
+FILE_NAME = "manifest.json"
+FORMAT, VERSION = "keyrow.checkpoint", 1
+SHARED = "shared.safetensors"
+
+_PARTIAL = f".{FILE_NAME}.partial"
+_SAVE_NAME = re.compile(r"save-[0-9]{6,}-[0-9a-f]{16}")
+
+
+def rank_file(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"
+
+
+@dataclass(frozen=True)
+class Save:
+    """One subfolder, with the checksum of each file's header, which holds those of its tensors."""
+
+    name: str
+    world_size: int
+    files: dict[str, str]
+
+    def open(self, folder: Path, name: str) -> TensorReader:
+        path = folder / self.name / name
+        if not path.is_file():
+            raise FormatError(f"the checkpoint is incomplete: {path} is missing. Restore it.")
+        return TensorReader(path, self.files[name])
+
+
+def name_after(chain: list[Save]) -> str:
+    number = int(chain[-1].name.split("-")[1]) + 1 if chain else 1
+    return f"save-{number:06d}-{secrets.token_hex(8)}"
+
+
+def read(folder: Path) -> list[Save]:
+    """The full save and its increments, oldest first."""
+    path = folder / FILE_NAME
+    if not path.is_file():
+        raise MissingFileError(
+            f"there is no finished checkpoint at {folder}: it has no {FILE_NAME}"
+        )
+    document = _document(path)
+    if document is not None and document.pop("checksum", None) == _checksum(document):
+        _check_kind(path, document)
+        chain = [Save(**save) for save in document["saves"]]
+        if chain and all(_SAVE_NAME.fullmatch(save.name) for save in chain):
+            return chain
+    elif document is not None and "format" in document:
+        _check_kind(path, document)
+    raise FormatError(f"{path} is damaged, or is not the manifest of a checkpoint. Restore it.")
+
+
+def read_for_writing(folder: Path) -> list[Save]:
+    """The chain that a save may extend or replace. A damaged one is replaced; another's is not."""
+    path = folder / FILE_NAME
+    try:
+        chain = read(folder)
+    except MissingFileError:
+        chain = []
+    except FormatError:
+        document = _document(path) or {}
+        if document.get("format") == FORMAT:
+            _check_kind(path, document)
+        elif not any(_SAVE_NAME.fullmatch(entry.name) for entry in folder.iterdir()):
+            raise StorageError(
+                f"{path} belongs to something else; save to another folder"
+            ) from None
+        return []
+    remove_all_but(folder, chain)  # what crashed saves left
+    return chain
+
+
+def commit(folder: Path, chain: list[Save]) -> None:
+    """Make `chain` the checkpoint, once the files of its last save are synced."""
+    document = {"format": FORMAT, "version": VERSION, "saves": [asdict(save) for save in chain]}
+    text = json.dumps({**document, "checksum": _checksum(document)}, indent=1) + "\n"
+    with files.storage_errors("write", folder / FILE_NAME):
+        for name in chain[-1].files:
+            if not (folder / chain[-1].name / name).is_file():
+                raise StorageError(
+                    f"rank 0 cannot see {folder / chain[-1].name / name}; all ranks must save to "
+                    "one folder on a shared file system"
+                )
+        files.sync_folder(folder / chain[-1].name)
+        with (folder / _PARTIAL).open("w") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(folder / _PARTIAL, folder / FILE_NAME)
+        files.sync_folder(folder)
+    remove_all_but(folder, chain)
+
+
+def remove_all_but(folder: Path, chain: list[Save]) -> None:
+    """Remove other saves, and nothing that keyrow did not write."""
+    kept = {save.name for save in chain}
+    for entry in folder.iterdir():
+        if _SAVE_NAME.fullmatch(entry.name) and entry.name not in kept:
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def _document(path: Path) -> dict[str, Any] | None:
+    with files.storage_errors("read", path):
+        data = path.read_bytes()
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+    return document if isinstance(document, dict) else None
+
+
+def _check_kind(path: Path, document: dict[str, Any]) -> None:
+    if document.get("format") != FORMAT:
+        raise FormatError(f"{path} is damaged, or is not the manifest of a checkpoint")
+    if isinstance(version := document.get("version"), int) and version > VERSION:
+        raise FormatError(
+            f"{path} has format version {version}, and this keyrow reads up to {VERSION}; "
+            "upgrade keyrow"
+        )
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    return checksum_of(json.dumps(document, sort_keys=True, separators=(",", ":")).encode())

@@ -1,0 +1,139 @@
+"""A checkpoint that is open for reading, and the tables in it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyrow.checkpoint import manifest, trees
+from keyrow.errors import MissingKeyError
+from keyrow.tables import files
+from keyrow.tables.tensorfile import TensorReader
+
+
+class Checkpoint:
+    """Within its `with` block, no save can remove the files. Everything read is verified."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._stack = ExitStack()
+        self._verified: dict[Path, set[str]] = {}
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            if self.folder.is_dir():
+                stack.enter_context(files.locked(self.folder, shared=True))
+            self.chain = manifest.read(self.folder)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @cached_property
+    def contents(self) -> dict[str, Any]:
+        """Each table's number of parts, what each optimizer trains, and the loader's state."""
+        return self.tree(manifest.SHARED, "contents")  # type: ignore[no-any-return]
+
+    def open(self, save: manifest.Save, file: str) -> TensorReader:
+        reader = save.open(self.folder, file)
+        reader.verified = self._verified.setdefault(reader.path, set())
+        return reader
+
+    def tree(self, file: str, name: str) -> Any:
+        with self.open(self.chain[-1], file) as reader:
+            return trees.read(reader, name)
+
+    def parts(self, table: str) -> list["Part"]:
+        if table not in self.contents["tables"]:
+            raise MissingKeyError(
+                f"{self.folder} has no table {table!r}, only {list(self.contents['tables'])}"
+            )
+        return [Part(self, table, rank) for rank in range(self.contents["tables"][table])]
+
+    def verify(self, rank: int = 0, world_size: int = 1) -> None:
+        """Check whatever has not been read. Each rank takes its share of the files."""
+        for save in self.chain:
+            for number, file in enumerate(sorted(save.files)):
+                if number % world_size == rank:
+                    with self.open(save, file) as reader:
+                        reader.verify_all()
+
+
+class Part:
+    """One rank's part of a saved table, over the whole chain."""
+
+    def __init__(self, checkpoint: Checkpoint, table: str, rank: int) -> None:
+        self.rank, self._checkpoint = rank, checkpoint
+        self._prefix, self._file = f"table:{table}", manifest.rank_file(rank)
+
+    @cached_property
+    def header(self) -> dict[str, Any]:
+        return self._checkpoint.tree(self._file, self._prefix)  # type: ignore[no-any-return]
+
+    @cached_property
+    def sides(self) -> dict[str, Tensor]:
+        prefix = f"{self._prefix}/side/"
+        with self._checkpoint.open(self._checkpoint.chain[-1], self._file) as reader:
+            names = [name for name in reader.entries if name.startswith(prefix)]
+            return {name.removeprefix(prefix): reader.read(name) for name in names}
+
+    def layers(self) -> Iterator["Layer"]:
+        """The saves from the newest back, each with the rows that no later one replaced."""
+        wanted = np.ones(self.header["extent"], bool)
+        wanted[self.sides["free"].numpy()] = False
+        for save in reversed(self._checkpoint.chain):
+            with self._checkpoint.open(save, self._file) as reader:
+                slots = self._slots_in(reader)
+                if len(slots) and not 0 <= slots.min() <= slots.max() < len(wanted):
+                    raise reader.damaged(f"the slots of {self._prefix} are out of range")
+                if not (live := wanted[slots]).all():
+                    slots[~live] = -1
+                wanted[slots if live.all() else slots[live]] = False
+                yield Layer(reader, f"{self._prefix}/field/", slots)
+        if wanted.any():
+            raise reader.damaged(f"its chain of increments lacks rows of {self._prefix}")
+
+    def rows(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Ids and their rows, in pieces."""
+        for layer in self.layers():
+            ids = layer.whole("ids").view(-1)
+            for place, rows in layer.pieces("rows", self.header["dim"], torch.float32):
+                live = torch.from_numpy(layer.slots[place] >= 0)
+                yield ids[place][live], rows[live]
+
+    def _slots_in(self, reader: TensorReader) -> np.ndarray:
+        if f"{self._prefix}/slots" in reader.entries:
+            return reader.read(f"{self._prefix}/slots").numpy()
+        every = np.arange(trees.read(reader, self._prefix)["extent"], dtype=np.int32)
+        free = reader.read(f"{self._prefix}/side/free").numpy()
+        return np.delete(every, free) if len(free) else every
+
+
+class Layer:
+    """One save's rows of a part. `slots` has each one's slot, or -1 if it is out of date."""
+
+    def __init__(self, reader: TensorReader, prefix: str, slots: np.ndarray) -> None:
+        self._reader, self._prefix, self.slots = reader, prefix, slots
+
+    def whole(self, field: str) -> Tensor:
+        return self._reader.read(self._prefix + field)
+
+    def pieces(self, field: str, width: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+        """A field's rows and their places; none if the field came later, and so was zeros."""
+        entry, start = self._reader.entries.get(self._prefix + field), 0
+        if entry is not None:
+            if (entry.shape, entry.dtype) != ((len(self.slots), width), dtype):
+                raise self._reader.damaged(f"{self._prefix + field} has the wrong shape")
+            for piece in self._reader.stream(self._prefix + field):
+                yield slice(start, start + len(piece)), piece
+                start += len(piece)
+
+
+def row_count(parts: Sequence[Part]) -> int:
+    return sum(part.header["rows"] for part in parts)

@@ -1,0 +1,158 @@
+"""Write a checkpoint: new files first, in a subfolder of their own, and then the manifest."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from keyrow.arguments import flag
+from keyrow.checkpoint import manifest, trees
+from keyrow.checkpoint.job import Job, random_state
+from keyrow.checkpoint.manifest import Save
+from keyrow.data.loader import Loader
+from keyrow.errors import KeyrowError
+from keyrow.tables import access, files, snapshot
+from keyrow.tables.memory import AnyColumn
+from keyrow.tables.table import Table
+from keyrow.tables.tensorfile import TensorWriter
+
+# Small enough to be still in the core's cache when it is hashed and written.
+_PIECE_BYTES = 512 << 10
+_DEVICE_PIECE_BYTES = 32 << 20
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    *,
+    optimizers: Sequence[Optimizer] = (),
+    loader: Loader | None = None,
+    extra: Any = None,
+    incremental: bool = False,
+) -> None:
+    """Save all that it takes to carry on bit for bit, in the folder `path`.
+
+    The earlier checkpoint there stays loadable until this one is whole and synced, whatever fails.
+    With several ranks, all call this, with one folder that they share.
+
+    Args:
+        extra: JSON values and tensors, which `load` gives back. Only rank 0's are saved.
+        incremental: Add only the table rows that changed since these tables were last saved to
+            `path` or loaded from it. If `path` holds no such save, all rows are written.
+    """
+    job, folder = Job(model, optimizers, loader), files.local_path(path)
+    incremental, team = flag(incremental, "incremental"), job.team
+    # An unsharded table is the same on every rank.
+    tables = {name: t for name, t in job.tables.items() if t._shard or team.rank == 0}
+    shared: dict[str, Tensor] = {}
+
+    def collect() -> None:
+        job.refuse_pending()
+        if team.rank == 0:
+            shared.update(_shared_tensors(job, extra))
+
+    team.agree(collect)
+    with ExitStack() as stack:
+        chain, name = team.agree(lambda: _begin(folder, stack), only=0)[0]
+        follows = incremental and _can_follow(chain, folder, tables, team.size)
+        chain = chain if all(team.gather(follows)) else []
+        parent = chain[-1].name if chain else None
+
+        def write() -> dict[str, str]:
+            own, subfolder = manifest.rank_file(team.rank), folder / name
+            written = {own: _write_rank(subfolder / own, tables, name, parent)}
+            if team.rank == 0:
+                written[manifest.SHARED] = _write(subfolder / manifest.SHARED, shared, {})
+            return written
+
+        written = {file: checksum for own in team.agree(write) for file, checksum in own.items()}
+        team.agree(
+            lambda: manifest.commit(folder, [*chain, Save(name, team.size, written)]), only=0
+        )
+
+
+def _shared_tensors(job: Job, extra: Any) -> dict[str, Tensor]:
+    contents = {
+        "tables": {name: job.team.size if t._shard else 1 for name, t in job.tables.items()},
+        "optimizers": [job.describe(optimizer) for optimizer in job.optimizers],
+        "loader": None if job.loader is None else job.loader.state_dict(),
+    }
+    parts = {"contents": contents, "dense": job.dense(), "extra": extra}
+    parts |= {f"optimizer{n}": each.state_dict() for n, each in enumerate(job.optimizers)}
+    return {k: v for name, tree in parts.items() for k, v in trees.flatten(tree, name).items()}
+
+
+def _begin(folder: Path, stack: ExitStack) -> tuple[list[Save], str]:
+    """Take the folder's lock, and make the subfolder of the new save."""
+    with files.storage_errors("write", folder):
+        files.make_folder(folder)
+        stack.enter_context(files.locked(folder, shared=False))
+        chain = manifest.read_for_writing(folder)
+        name = manifest.name_after(chain)
+        stack.callback(_remove_unless_committed, folder, name)
+        files.make_folder(folder / name)
+    return chain, name
+
+
+def _remove_unless_committed(folder: Path, name: str) -> None:
+    with suppress(KeyrowError):
+        if (folder / manifest.FILE_NAME).exists() and manifest.read(folder)[-1].name == name:
+            return
+        shutil.rmtree(folder / name, ignore_errors=True)
+
+
+def _can_follow(chain: list[Save], folder: Path, tables: dict[str, Table], world_size: int) -> bool:
+    """Whether the chain is all there, and its last save is a past state of these very tables."""
+    if not chain or chain[-1].world_size != world_size:
+        return False
+    return all(
+        table._storage.changes and f"{chain[-1].name}/{name}" in table._storage.changes.saves
+        for name, table in tables.items()
+    ) and all((folder / each.name / file).is_file() for each in chain for file in each.files)
+
+
+def _write_rank(path: Path, tables: dict[str, Table], name: str, parent: str | None) -> str:
+    with access.changing:
+        for table_name, table in tables.items():
+            table._storage.track_changes().mark_save(f"{name}/{table_name}")
+    with access.reading:
+        tensors, fields = trees.flatten(random_state(), "random"), {}
+        for table_name, table in tables.items():
+            storage, prefix = table._storage, f"table:{table_name}"
+            sides = snapshot.sides_of(table)
+            if parent is None:
+                slots = storage.index.used_slots()
+            else:
+                assert storage.changes
+                period = storage.changes.saves[f"{parent}/{table_name}"]
+                slots = storage.changes.changed_after(period, storage.index)
+                tensors[f"{prefix}/slots"] = torch.from_numpy(slots)
+            tensors |= trees.flatten(snapshot.header_of(table), prefix)
+            tensors |= {f"{prefix}/side/{side}": tensor for side, tensor in sides.items()}
+            for field, column in snapshot.fields_of(storage).items():
+                fields[f"{prefix}/field/{field}"] = column, slots
+        return _write(path, tensors, fields)
+
+
+def _write(
+    path: Path, tensors: dict[str, Tensor], fields: dict[str, tuple[AnyColumn, np.ndarray]]
+) -> str:
+    ranks = {name: tensor.dim() for name, tensor in tensors.items()} | dict.fromkeys(fields, 2)
+    metadata = {"format": manifest.FORMAT, "version": str(manifest.VERSION)}
+    with TensorWriter(path, ranks, metadata) as writer:
+        for name, (column, slots) in fields.items():
+            writer.declare(name, column.dtype, (len(slots), column.width))
+            size = _PIECE_BYTES if column.device.type == "cpu" else _DEVICE_PIECE_BYTES
+            step = max(size // column.row_bytes, 1)
+            for start in range(0, len(slots), step):
+                writer.append(name, column.gather(slots[start : start + step]))
+        for name, tensor in tensors.items():
+            writer.add(name, tensor)
+        return writer.finish()

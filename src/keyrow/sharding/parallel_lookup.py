@@ -1,0 +1,131 @@
+"""EasyRec's sum-pooled lookup of several features in one sharded table."""
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from keyrow.arguments import flag, whole_number
+from keyrow.errors import InvalidTypeError, InvalidValueError
+from keyrow.kernels.cpu.bags import SUM
+from keyrow.pooling.bags import Bags, parse
+from keyrow.ragged import Ragged
+from keyrow.sharding import static
+from keyrow.sharding.setup import router_for
+from keyrow.sharding.team import Team
+from keyrow.tables.lookup import refuse_during_backward
+from keyrow.tables.pooled import Request, plan, pool
+from keyrow.tables.table import Table
+
+
+def embedding_parallel_lookup(
+    embedding: Table | Tensor | nn.Embedding,
+    lookup_indices: Sequence[Any] | Mapping[str, Any],
+    output_ids: Sequence[Any],
+    is_training: bool,
+    output_tensors: MutableMapping[Any, Tensor] | list[Any] | None = None,
+    batch_size: int | None = None,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+) -> Tensor:
+    """Sum-pool N features of B bags into `(B, N·D)`; feature f fills columns f·D to (f + 1)·D.
+
+    Args:
+        embedding: A `Table`, or this rank's shard of a static matrix, in which id i is row
+            i // W of rank i % W. A shard's gradient is exchanged in backward and divided by W,
+            so keep it out of DDP.
+        lookup_indices: N `Ragged`, sparse COO or jagged nested tensors; or all features one after
+            another, as `{"sparse_fea": (ids, lengths)}` or `{"ragged_ids": ..., "ragged_lens": ...}`.
+        output_ids: For each feature, its key in `output_tensors`.
+        is_training: Whether a `Table` inserts new ids and takes a gradient.
+        output_tensors: Receives each feature's `(B, D)` view of the result.
+        batch_size: B. Features with fewer bags get empty ones at their end.
+        group: By default the table's own or, for a static shard, all ranks.
+
+    >>> features = [Ragged.from_lists([[0, 1], []]), Ragged.from_lists([[1], [1]])]
+    >>> embedding_parallel_lookup(torch.tensor([[1.0], [10.0]]), features, ["a", "b"], False)
+    tensor([[11., 10.],
+            [ 0., 10.]])
+    """
+    if torch.compiler.is_compiling():
+        arguments = embedding, lookup_indices, output_ids, is_training, output_tensors, batch_size
+        return torch.compiler.disable(embedding_parallel_lookup)(*arguments, group=group)  # type: ignore[no-any-return]
+    refuse_during_backward()
+    is_training = flag(is_training, "is_training")
+    features = _features(lookup_indices, len(output_ids), batch_size)
+    if isinstance(embedding, Table):
+        poolings = _plan_in_table(embedding, features, is_training, group)
+    else:
+        poolings = static.plan(embedding, features, Team.of(group))
+    [joined] = pool([poolings])
+    joined = joined.to(getattr(embedding, "weight", embedding).dtype)  # type: ignore[arg-type]
+    if output_tensors is not None:
+        for name, view in zip(output_ids, joined.split(poolings[0].width, dim=1), strict=True):
+            output_tensors[name] = view
+    return joined
+
+
+def _plan_in_table(
+    table: Table, features: list[tuple[Tensor, Bags]], is_training: bool, group: Any
+) -> list[Any]:
+    if group is not None and Team(group).size > 1:
+        if not table._shard or table._shard.router is not router_for(Team(group))[0]:
+            raise InvalidValueError("the table is not sharded over group; call shard(table, group)")
+    was_training, table.training = table.training, is_training
+    try:
+        return plan([Request(table, ids, bags, SUM) for ids, bags in features])
+    finally:
+        table.training = was_training
+
+
+def _features(given: Any, count: int, batch_size: int | None) -> list[tuple[Tensor, Bags]]:
+    if not count:
+        raise InvalidValueError("output_ids is empty, but needs an entry for each feature")
+    if isinstance(given, Mapping):
+        given = _split_features(given, count)
+    if not isinstance(given, Sequence):
+        raise InvalidTypeError(
+            f"lookup_indices must be a list or a dict, not {type(given).__name__}"
+        )
+    if len(given) != count:
+        raise InvalidValueError(f"lookup_indices has {len(given)} features, but output_ids {count}")
+    features = [parse(_dense(value), f"lookup_indices[{n}]") for n, value in enumerate(given)]
+    sizes = [bags.count for _, bags in features]
+    if batch_size is None and len(set(sizes)) > 1:
+        raise InvalidValueError(f"the features have different batch sizes: {sizes}")
+    size = sizes[0] if batch_size is None else whole_number(batch_size, "batch_size", max(sizes))
+    return [(ids, bags.padded(size)) for ids, bags in features]
+
+
+def _split_features(given: Mapping[str, Any], count: int) -> list[Ragged]:
+    if set(given) == {"sparse_fea"}:
+        ids, lengths = given["sparse_fea"]
+    elif set(given) == {"ragged_ids", "ragged_lens"}:
+        ids, lengths = given["ragged_ids"], given["ragged_lens"]
+    else:
+        raise InvalidValueError(
+            "lookup_indices must have the key 'sparse_fea', or 'ragged_ids' and 'ragged_lens', "
+            f"not {list(given)}"
+        )
+    whole = Ragged.from_lengths(ids, torch.as_tensor(lengths).flatten()).to("cpu")
+    size, rest = divmod(len(whole), count)
+    if rest:
+        raise InvalidValueError(f"{len(whole)} lengths do not divide among {count} features")
+    bounds = [whole.offsets[n * size : (n + 1) * size + 1] for n in range(count)]
+    starts = pairwise([0, *(int(offsets[-1]) for offsets in bounds)])
+    return [
+        Ragged(whole.values[start:stop], offsets - start)
+        for offsets, (start, stop) in zip(bounds, starts, strict=True)
+    ]
+
+
+def _dense(value: Any) -> Any:
+    """A sparse COO tensor's values as bags, one for each index of its first dimension."""
+    if not isinstance(value, Tensor) or value.layout != torch.sparse_coo:
+        return value
+    # Coalescing would add up the ids that share a position.
+    bags, order = value._indices()[0].sort(stable=True)
+    return Ragged.from_lengths(value._values()[order], bags.bincount(minlength=value.shape[0]))

@@ -1,0 +1,259 @@
+"""The traffic of sharded tables.
+
+A lookup takes three collectives, for all its tables together: sizes, ids, and rows. Backward takes
+none, since it would deadlock against DDP; it only notes the gradients of the rows that came back.
+`step` takes two more: which gradients there are, and the gradients.
+
+Owners keep the slots of each lookup until its gradients come. Every message of sizes also lists
+the lookups that its rank can still differentiate, so owners forget the others.
+"""
+
+import weakref
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from keyrow.pooling.jobs import Block, Pooling
+from keyrow.sharding import asking, serving
+from keyrow.sharding.asking import ROWS, STYLES, WEIGHTED_SUMS, Ask
+from keyrow.sharding.serving import Service
+from keyrow.sharding.team import Team
+from keyrow.sharding.wire import Wire
+from keyrow.tables.lookup import version_of
+from keyrow.tables.pooled import Request, takes_gradient
+from keyrow.tables.table import Table
+
+_HOST = torch.device("cpu")
+_STYLE, _IDS, _BAGS = range(3)
+# Beside the answers in each style, an owner may send which ids it found.
+_FOUND = len(STYLES)
+
+
+class _Ticket:
+    """A lookup that learns, as its asking rank remembers it. It lives as long as its graph."""
+
+    def __init__(self, number: int, tables: list[Table], shapes: np.ndarray) -> None:
+        self.number, self.tables, self.shapes = number, tables, shapes
+
+
+class Router:
+    """One for each team. Its methods are collective, apart from the last two."""
+
+    def __init__(self, team: Team) -> None:
+        self.team, self.wire = team, Wire(team)
+        self._lookups = 0
+        self._tickets: weakref.WeakValueDictionary[int, _Ticket] = weakref.WeakValueDictionary()
+        self._served: dict[int, tuple[list[Table], list[Service]]] = {}
+        self._gradients: dict[tuple[int, int], tuple[_Ticket, Tensor]] = {}
+
+    def plan(self, requests: Sequence[Request]) -> list[Pooling]:
+        """Fetch what the requests need from its owners, and give poolings over that."""
+        tables, ranks = [request.table for request in requests], self.team.size
+        learning = [table._is_learning() for table in tables]
+        asks, shapes = asking.prepare(requests, ranks)
+        described = [(r.table._shard.number, r.distinct) for r in requests]
+        heard = self._announce((described, learning), shapes.swapaxes(0, 1).reshape(ranks, -1))
+        asked = np.stack(heard).reshape(ranks, -1, 3).swapaxes(0, 1)
+
+        services = self._exchange_ids(tables, asks, shapes, asked)
+        serving.look_up(services)
+        rows, found = self._exchange_rows(requests, services, shapes, asked)
+        self._lookups += 1
+        if any(learning):
+            ticket = self._tickets[self._lookups] = _Ticket(self._lookups, tables, shapes)
+            self._served[ticket.number] = tables, [s for s in services if learning[s.request]]
+            anchors = [
+                table._anchor if own else None for table, own in zip(tables, learning, strict=True)
+            ]
+            rows = _Arrival.apply(self, ticket, rows, *anchors)
+        sources = [n if ask.same_as is None else ask.same_as for n, ask in enumerate(asks)]
+        return [
+            asking.pooling_of(request, asks[source], rows[source], found[source], ranks)
+            for request, source in zip(requests, sources, strict=True)
+        ]
+
+    def deliver_gradients(self, tables: Sequence[Table]) -> None:
+        """Send these tables' gradients to their owners, who record them over the world size."""
+        own = self._take_gradients(tables)
+        words = np.array([*own], np.int64).reshape(1, -1).repeat(self.team.size, 0)
+        purpose = "step", [table._shard.number for table in tables]
+        senders: dict[tuple[int, int], np.ndarray] = {}
+        for rank, pairs in enumerate(self._announce(purpose, words)):
+            for number, request in pairs.reshape(-1, 2).tolist():
+                senders.setdefault((number, request), np.zeros(self.team.size, bool))[rank] = True
+        by_device: dict[torch.device, list[tuple[int, int]]] = {}
+        for number, request in sorted(senders):
+            device = self._served[number][0][request].device
+            by_device.setdefault(device, []).append((number, request))
+        for device, keys in by_device.items():
+            self._exchange_gradients(device, keys, own, senders)
+
+    def gather_terms(self, term: Tensor) -> Tensor:
+        """Every rank's float64 term of a norm."""
+        words = term.numpy().reshape(1, 1).view(np.int64).repeat(self.team.size, 0)
+        return torch.from_numpy(np.concatenate(self._announce("norm", words)).view(np.float64))
+
+    def drop_gradients(self, tables: Sequence[Table]) -> None:
+        self._take_gradients(tables)
+
+    def has_pending(self, table: Table) -> bool:
+        return any(ticket.tables[key[1]] is table for key, (ticket, _) in self._gradients.items())
+
+    def _take_gradients(
+        self, tables: Sequence[Table]
+    ) -> dict[tuple[int, int], tuple[_Ticket, Tensor]]:
+        wanted = set(tables)
+        keys = [
+            key for key, (ticket, _) in self._gradients.items() if ticket.tables[key[1]] in wanted
+        ]
+        return {key: self._gradients.pop(key) for key in keys}
+
+    def _announce(self, purpose: Any, words: np.ndarray) -> list[np.ndarray]:
+        alive = [len(tickets := list(self._tickets)), *tickets]
+        words = np.concatenate([np.tile(alive, (len(words), 1)), words], axis=1)
+        heard = self.wire.announce(zlib.crc32(repr(purpose).encode()), words)
+        wanted = {number for row in heard for number in row[1 : 1 + row[0]].tolist()}
+        self._served = {n: served for n, served in self._served.items() if n in wanted}
+        return [row[1 + row[0] :] for row in heard]
+
+    def _exchange_ids(
+        self, tables: list[Table], asks: list[Ask], shapes: np.ndarray, asked: np.ndarray
+    ) -> list[Service]:
+        """Each request in each style has three parts: ids, tallies and weights."""
+        tallied = np.ones((len(tables), len(STYLES), 1), bool)
+        tallied[:, ROWS, 0] = [asking.counts_occurrences(table) for table in tables]
+
+        def words_of(shapes: np.ndarray) -> np.ndarray:
+            ids, bags = _by_style(shapes, _IDS), _by_style(shapes, _BAGS)
+            weights = ids * (np.array(STYLES) == WEIGHTED_SUMS)[:, None]
+            return np.stack([2 * ids, bags * tallied, weights], axis=2).reshape(-1, self.team.size)
+
+        parts = {
+            3 * (len(STYLES) * request + ask.style) + kind: array
+            for request, ask in enumerate(asks)
+            for kind, array in enumerate((ask.ids, ask.tallies, ask.weights))
+            if array is not None
+        }
+        received = words_of(asked)
+        arrived, starts = self.wire.exchange(parts, words_of(shapes), received, _HOST)
+        words, sizes, bags = arrived.numpy(), received.sum(1).tolist(), _by_style(asked, _BAGS)
+
+        def part(number: int, dtype: type) -> Any:
+            return words[starts[number] : starts[number] + sizes[number]].view(dtype)
+
+        services = []
+        for request, style in np.argwhere(bags.any(2)).tolist():
+            first = 3 * (len(STYLES) * request + style)
+            tallies = part(first + 1, np.int32) if sizes[first + 1] else None
+            weights = part(first + 2, np.float32) if style == WEIGHTED_SUMS else None
+            arrays = part(first, np.int64), tallies, weights, bags[request, style]
+            services.append(Service(request, style, tables[request], *arrays))
+        return services
+
+    def _exchange_rows(
+        self,
+        requests: Sequence[Request],
+        services: list[Service],
+        shapes: np.ndarray,
+        asked: np.ndarray,
+    ) -> tuple[list[Tensor], list[Any]]:
+        rows: list[Any] = [None] * len(requests)
+        found: list[Any] = [None] * len(requests)
+        devices = [request.table.device for request in requests]
+        counts, styles = shapes[:, :, _BAGS].sum(1).tolist(), shapes[:, 0, _STYLE].tolist()
+        # Requests may share rows, so if one needs to know what was found, all are told.
+        tell_found = any(request.distinct for request in requests)
+        for device in dict.fromkeys(devices):
+            widths = np.array(
+                [r.table.dim * (d == device) for r, d in zip(requests, devices, strict=True)]
+            )
+            own = [service for service in services if devices[service.request] == device]
+            parts = {}
+            for service, matrix in zip(own, serving.answer(own, device), strict=True):
+                parts[(_FOUND + 1) * service.request + service.style] = matrix
+                if tell_found and service.style == ROWS:
+                    mask = torch.from_numpy(service.pooling.slots >= 0)
+                    parts[(_FOUND + 1) * service.request + _FOUND] = mask.to(device, torch.float32)
+            sizes = [_answer_words(each, widths, tell_found) for each in (asked, shapes)]
+            words, starts = self.wire.exchange(parts, *sizes, device)
+            for request in np.flatnonzero(widths).tolist():
+                first, count, width = (_FOUND + 1) * request, counts[request], int(widths[request])
+                rows[request] = words.as_strided(
+                    (count, width), (width, 1), starts[first + styles[request]]
+                )
+                if tell_found:
+                    found[request] = words[starts[first + _FOUND] :][:count]
+        return rows, found
+
+    def _exchange_gradients(
+        self,
+        device: torch.device,
+        keys: list[tuple[int, int]],
+        own: dict[tuple[int, int], tuple[_Ticket, Tensor]],
+        senders: dict[tuple[int, int], np.ndarray],
+    ) -> None:
+        sent, received = np.zeros((2, len(keys) * len(STYLES), self.team.size), np.int64)
+        firsts = {key: place * len(STYLES) for place, key in enumerate(keys)}
+        parts, expected = {}, []
+        for key in own.keys() & firsts:
+            ticket, gradient = own[key]
+            shape = ticket.shapes[key[1]]
+            part = firsts[key] + int(shape[0, _STYLE])
+            parts[part], sent[part] = gradient, shape[:, _BAGS] * gradient.shape[1]
+        for number in dict.fromkeys(number for number, _ in keys):
+            for service in self._served[number][1]:
+                if (key := (number, service.request)) in firsts:
+                    part = firsts[key] + service.style
+                    received[part] = service.bags_by_rank * senders[key] * service.table.dim
+                    expected.append((part, service.table, service.pooling_for(senders[key])))
+        words, starts = self.wire.exchange(parts, sent, received, device)
+        for part, table, pooling in expected:
+            shape = pooling.bags.count, pooling.width
+            matrix = words.as_strided(shape, (pooling.width, 1), starts[part])
+            block = Block(pooling, matrix, scale=1 / self.team.size)
+            table._pending.append((block, version_of(matrix)))
+
+
+class _Arrival(torch.autograd.Function):
+    """Ties the rows that came back to their tables' anchors, and notes their gradients."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, router: Router, ticket: _Ticket, rows: list[Tensor], *anchors: Any
+    ) -> Any:
+        ctx.router, ctx.ticket = router, ticket
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(
+            *(own for own, a in zip(rows, anchors, strict=True) if a is None)
+        )
+        return tuple(rows)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        ticket, noted = ctx.ticket, ctx.router._gradients
+        for request, (table, gradient) in enumerate(zip(ticket.tables, gradients, strict=True)):
+            if gradient is not None and takes_gradient(table):
+                table._require_optimizer()
+                key = ticket.number, request
+                noted[key] = (
+                    ticket,
+                    gradient + noted[key][1] if key in noted else gradient.contiguous(),
+                )
+        return (None,) * (3 + len(gradients))
+
+
+def _by_style(shapes: np.ndarray, what: int) -> np.ndarray:
+    """A number for each request, style and rank; zero for the styles that are not in use."""
+    return shapes[:, None, :, what] * (shapes[:, None, :, _STYLE] == np.array(STYLES)[:, None])
+
+
+def _answer_words(shapes: np.ndarray, widths: np.ndarray, tell_found: bool) -> np.ndarray:
+    bags, widths = _by_style(shapes, _BAGS), widths[:, None, None]
+    found = bags[:, ROWS : ROWS + 1] * (widths > 0) * tell_found
+    return np.concatenate([bags * widths, found], axis=1).reshape(-1, shapes.shape[1])

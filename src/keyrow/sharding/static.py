@@ -1,0 +1,84 @@
+"""Lookups in a static matrix whose row i lies on rank i % W, as row i // W."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from keyrow.errors import InvalidTypeError, InvalidValueError
+from keyrow.kernels.cpu.bags import SUM
+from keyrow.pooling.bags import Bags
+from keyrow.pooling.distinct import distinct_all, sorted_by_group
+from keyrow.pooling.jobs import Pooling
+from keyrow.sharding.setup import router_for
+from keyrow.sharding.team import Team
+from keyrow.sharding.wire import Wire
+
+_PURPOSE = -1
+
+
+def plan(embedding: Any, features: Sequence[tuple[Tensor, Bags]], team: Team) -> list[Pooling]:
+    """A pooling for each feature, over the distinct rows of all."""
+    shard = embedding.weight if isinstance(embedding, nn.Embedding) else embedding
+    if not isinstance(shard, Tensor) or shard.dim() != 2 or not shard.is_floating_point():
+        raise InvalidTypeError(
+            "embedding must be a keyrow.Table, an nn.Embedding or a matrix of floats, "
+            f"not {type(embedding).__name__}"
+        )
+    [(ids, reverse)] = distinct_all([torch.cat([ids for ids, _ in features]).numpy()])
+    order, offsets = sorted_by_group(ids % team.size, team.size)
+    ids, sizes = ids[order], np.diff(offsets)
+
+    # Every rank hears the extremes of all, so a bad id fails everywhere.
+    largest = np.full(team.size, -1)
+    np.maximum.at(largest, ids % team.size, ids)
+    words = np.concatenate([[len(shard), ids.min(initial=0)], largest, sizes])
+    wire = router_for(team)[0].wire if team.size > 1 else None
+    heard = np.stack(wire.announce(_PURPOSE, np.tile(words, (team.size, 1))) if wire else [words])
+    _check_range(heard[:, 0], heard[:, 1].min(), heard[:, 2 : 2 + team.size].max(0))
+    asked = heard[None, :, 2 + team.size + team.rank]
+    if wire:
+        arrived, _ = wire.exchange({0: ids}, 2 * sizes[None], 2 * asked, torch.device("cpu"))
+        ids = arrived.numpy()[: 2 * asked.sum()].view(np.int64)
+
+    local = torch.from_numpy(ids // team.size).to(shard.device)
+    rows = embedding(local) if embedding is not shard else shard.index_select(0, local)
+    rows = _Exchange.apply(rows.float(), wire, asked, sizes[None]) if wire else rows.float()
+    slots = np.argsort(order).astype(np.int32)[reverse]
+    parts = np.split(slots, np.cumsum([bags.entries for _, bags in features])[:-1])
+    pairs = zip(parts, features, strict=True)
+    return [Pooling.of_matrix(rows, own, bags, SUM) for own, (_, bags) in pairs]
+
+
+def _check_range(row_counts: np.ndarray, least: int, largest: np.ndarray) -> None:
+    if least < 0:
+        raise InvalidValueError(f"the id {least} is negative, which only a keyrow.Table allows")
+    if (beyond := largest // len(largest) >= row_counts).any():
+        rank = beyond.argmax()
+        raise InvalidValueError(
+            f"the id {largest[rank]} is out of range: rank {rank} has only {row_counts[rank]} rows"
+        )
+
+
+def _deal(rows: Tensor, wire: Wire, sent: np.ndarray, received: np.ndarray) -> Tensor:
+    count, width = int(received.sum()), rows.shape[1]
+    words, _ = wire.exchange({0: rows.contiguous()}, sent * width, received * width, rows.device)
+    return words[: count * width].view(count, width)
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, wire: Wire, sent: np.ndarray, received: np.ndarray
+    ) -> Tensor:
+        ctx.way_back = wire, received, sent
+        return _deal(rows, wire, sent, received)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ranks = ctx.way_back[1].shape[1]
+        return _deal(gradient, *ctx.way_back) / ranks, None, None, None
