@@ -1,10 +1,24 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from keyrow import pooling
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+_triton = [
+    pytest.mark.triton,
+    pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed"),
+    # The interpreter computes masked lanes too, with NumPy.
+    pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"),
+]
+ENGINES = ["cpu", pytest.param("cuda" if HAS_GPU else "interpreter", marks=_triton)]
 
 # No deadline: a kernel's first call compiles it.
 settings.register_profile(
@@ -32,10 +46,27 @@ def real_data():
     return Path(folder)
 
 
-@pytest.fixture(scope="module", params=["cpu"])
+@pytest.fixture(scope="module", params=ENGINES)
 def device(request):
-    """Where a contract test puts its tables."""
-    return torch.device(request.param)
+    """Where a contract test puts its tables. Under the interpreter, host memory is the device's."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "interpreter":
+            patch.setitem(pooling.ENGINES, "cpu", "gpu")
+        yield torch.device("cuda:0" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def backend(request):
+    """The `name` of an op's kernels, and the `device` on which they run."""
+    device = torch.device("cuda:0" if request.param == "cuda" else "cpu")
+    return SimpleNamespace(name="numba" if request.param == "cpu" else "triton", device=device)
+
+
+@pytest.fixture(autouse=True)
+def _only_the_asked_engine(request, monkeypatch):
+    """`device` lasts for a whole module, but is only for the tests that take it."""
+    if "device" not in request.fixturenames:
+        monkeypatch.setitem(pooling.ENGINES, "cpu", "cpu")
 
 
 @pytest.fixture
@@ -44,9 +75,3 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
-
-
-@pytest.fixture(scope="module", params=["numba"])
-def backend(request):
-    """The `name` of an op's kernels, and the `device` on which they run."""
-    return SimpleNamespace(name=request.param, device=torch.device("cpu"))

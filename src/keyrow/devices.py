@@ -42,7 +42,7 @@ def host_copy_of(sent: Tensor) -> Tensor | None:
 
 def on_host(tensor: Tensor) -> Tensor:
     """The tensor on the CPU; without a sync where that can be done."""
-    known = tensor if tensor.is_cpu else host_copy_of(tensor)
+    known = tensor if tensor.is_cpu or tensor.is_meta else host_copy_of(tensor)
     return tensor.cpu() if known is None else known
 
 

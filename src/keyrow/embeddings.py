@@ -1,14 +1,16 @@
 """Features: which batch column goes through which source, and how its rows are pooled."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from keyrow.arguments import one_of, whole_number
+from keyrow.devices import send
 from keyrow.errors import InvalidTypeError, InvalidValueError, MissingKeyError, UsageError
 from keyrow.pooling.bags import MODES, Bags, parse
 from keyrow.pooling.distinct import distinct_all
@@ -142,6 +144,9 @@ class Embeddings(nn.Module):
                 if id(part) not in seen:
                     seen.add(id(part))
                     setattr(self, f"{role}_{undotted}", part)
+        # Where the vectors go. Rows that live elsewhere are sent there, each distinct one once.
+        devices = [parameter.device for parameter in self.parameters()]
+        self._device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
 
     @property
     def features(self) -> Mapping[str, Feature]:
@@ -154,6 +159,11 @@ class Embeddings(nn.Module):
             return torch.compiler.disable(self._look_up)(batch)  # type: ignore[no-any-return]
         return self._look_up(batch)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._device = fn(torch.empty(0, device=self._device)).device
+        return self
+
     def _look_up(self, batch: Mapping[str, Any]) -> Vectors:
         refuse_during_backward()
         inputs = self._parse(batch)
@@ -164,7 +174,8 @@ class Embeddings(nn.Module):
             source, (ids, bags, _, _) = feature.source, inputs[name]
             mode = MODES.get(feature.pool or "sum", MODES["sum"])
             if isinstance(source, Table):
-                requests[name] = Request(source, ids, bags, mode, feature.transform is not None)
+                distinct = feature.transform is not None or source.device != self._device
+                requests[name] = Request(source, ids, bags, mode, distinct)
             else:
                 poolings[name] = self._read(name, inputs[name], mode, batch)
         poolings.update(zip(requests, plan(list(requests.values())), strict=True))
@@ -221,6 +232,8 @@ class Embeddings(nn.Module):
         results: dict[str, Any] = dict.fromkeys(self._features)
         for name, feature in self._features.items():
             pooling = poolings[name]
+            if pooling.lookup is None:
+                pooling.rows = send(pooling.rows, self._device)  # type: ignore[arg-type]
             if feature.transform is not None:
                 pooling = _transformed(pooling, feature.transform, name)
             if feature.pool not in _UNPOOLED:
@@ -241,8 +254,7 @@ class Embeddings(nn.Module):
             if feature.pool == "tile":
                 results[name] = rows.view(whole.count, feature.length, rows.shape[1])
             elif feature.pool is None:
-                offsets = whole.offsets_tensor().to(rows.device, non_blocking=True)
-                results[name] = Ragged._trusted(rows, offsets)
+                results[name] = Ragged._trusted(rows, send(whole.offsets_tensor(), rows.device))
         return Vectors(results, matrices[-1] if joined else None)
 
 
@@ -286,9 +298,9 @@ def _transformed(pooling: Pooling, transform: nn.Module, name: str) -> Pooling:
 def _exact_rows(pooling: Pooling) -> Tensor:
     """Integer rows in bags of one entry or none, which no float may touch."""
     assert isinstance(pooling.rows, Tensor)
-    rows, offsets = pooling.rows[torch.from_numpy(pooling.slots)], pooling.bags.offsets
-    if offsets is None:
-        return rows
-    padded = rows.new_zeros(pooling.bags.count, pooling.width)
-    padded[torch.from_numpy(offsets[1:] > offsets[:-1])] = rows
-    return padded
+    rows, slots, offsets = pooling.rows, pooling.slots, pooling.bags.offsets
+    if offsets is not None:
+        slots = np.full(pooling.bags.count, len(rows))
+        slots[offsets[1:] > offsets[:-1]] = pooling.slots
+        rows = torch.cat([rows, rows.new_zeros(1, pooling.width)])
+    return rows[send(torch.from_numpy(slots), rows.device)]

@@ -45,6 +45,11 @@ def name_after(chain: list[Save]) -> str:
     return f"save-{number:06d}-{secrets.token_hex(8)}"
 
 
+def is_in(folder: Path) -> bool:
+    """Whether keyrow has saved here, or begun to."""
+    return folder.is_dir() and any(_SAVE_NAME.fullmatch(entry.name) for entry in folder.iterdir())
+
+
 def read(folder: Path) -> list[Save]:
     """The full save and its increments, oldest first."""
     path = folder / FILE_NAME
@@ -74,7 +79,7 @@ def read_for_writing(folder: Path) -> list[Save]:
         document = _document(path) or {}
         if document.get("format") == FORMAT:
             _check_kind(path, document)
-        elif not any(_SAVE_NAME.fullmatch(entry.name) for entry in folder.iterdir()):
+        elif not is_in(folder):
             raise StorageError(
                 f"{path} belongs to something else; save to another folder"
             ) from None

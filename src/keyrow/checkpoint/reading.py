@@ -1,6 +1,6 @@
 """A checkpoint that is open for reading, and the tables in it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from keyrow.checkpoint import manifest, trees
-from keyrow.errors import MissingKeyError
+from keyrow.errors import InvalidValueError, MissingKeyError
 from keyrow.tables import files
 from keyrow.tables.tensorfile import TensorReader
 
@@ -135,5 +135,23 @@ class Layer:
                 start += len(piece)
 
 
-def row_count(parts: Sequence[Part]) -> int:
-    return sum(part.header["rows"] for part in parts)
+class SavedVectors:
+    """The ids and rows of one saved table, in pieces. With no name, it must be the only one."""
+
+    def __init__(self, path: str | Path, table: str | None) -> None:
+        self._folder = files.local_path(path)
+        with Checkpoint(self._folder) as checkpoint:
+            names = list(checkpoint.contents["tables"])
+            if table is None and len(names) != 1:
+                raise InvalidValueError(f"{path} has the tables {names}; choose one with --table")
+            self._table = names[0] if table is None else table
+            self.count = sum(part.header["rows"] for part in checkpoint.parts(self._table))
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        with Checkpoint(self._folder) as checkpoint:
+            for part in checkpoint.parts(self._table):
+                yield torch.empty(0, dtype=torch.int64), torch.empty(0, part.header["dim"])
+                yield from part.rows()
+
+    def where(self, row: int) -> str:
+        return f"{self._folder}, table {self._table!r}"

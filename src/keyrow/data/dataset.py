@@ -17,8 +17,15 @@ from keyrow.errors import InvalidValueError
 class Dataset:
     """Headers are read at once, so a missing file or column is an early error. Rows are not."""
 
-    def __init__(self, files: Any, wanted: Sequence[str] | None, csv: Csv | None) -> None:
-        self.files = [open_file(place, wanted or (), csv) for place in locate(files)]
+    def __init__(
+        self,
+        files: Any,
+        wanted: Sequence[str] | None,
+        csv: Csv | None,
+        expected: Sequence[str] = (),
+    ) -> None:
+        """With `wanted` None all columns are read, and `expected` may help to find the header."""
+        self.files = [open_file(place, wanted or expected, csv) for place in locate(files)]
         if csv is not None and not any(file.is_text for file in self.files):
             raise InvalidValueError(f"csv= is for text files, and {self.files[0].label} is none")
         for file in self.files:

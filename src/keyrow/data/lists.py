@@ -64,9 +64,11 @@ def split_bags(array: Any, sep: str | None) -> tuple[Any, np.ndarray]:
 
 def _split_bare(cells: Any, sep: str | None) -> tuple[Any, np.ndarray]:
     if sep is None and holds(cells, _USUAL_SEPARATORS):
-        row = int(mask_of(pc.match_substring_regex(cells, f"[{_USUAL_SEPARATORS}]")).argmax())
-        mark = next(mark for mark in _USUAL_SEPARATORS if mark in cells[row].as_py())
-        raise CellError(row, f"{shown(cells, row)} looks like a list. Pass IdList(sep={mark!r}).")
+        marked = mask_of(pc.match_substring_regex(cells, f"[{_USUAL_SEPARATORS}]"))
+        for row in np.flatnonzero(marked)[:1].tolist():
+            mark = next(mark for mark in _USUAL_SEPARATORS if mark in cells[row].as_py())
+            advice = f"Pass IdList(sep={mark!r})."
+            raise CellError(row, f"{shown(cells, row)} looks like a list. {advice}")
     cells = pc.if_else(pc.equal(cells, ""), None, cells)
     if sep is None:
         return cells.drop_null(), offsets_of(mask_of(cells.is_valid()))

@@ -77,6 +77,7 @@ def text_bytes(array: Any) -> np.ndarray:
 
 
 def holds(array: Any, characters: str) -> bool:
+    """False only if no cell has any of the characters. A null may hide bytes that do."""
     data = text_bytes(array).tobytes()
     return any(character.encode() in data for character in characters)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.ops.library import opaque
+from keyrow.pooling import ENGINES
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _BACKENDS = ("auto", "numba", "triton", "torch", "recis")
@@ -68,7 +69,7 @@ def engine_name(backend: str, device: torch.device) -> str | None:
     if backend not in _BACKENDS:
         raise InvalidValueError(f"backend must be one of {_BACKENDS}, not {backend!r}")
     if backend in ("auto", "recis"):
-        return {"cpu": "cpu", "cuda": "gpu"}.get(device.type)
+        return ENGINES.get(device.type)
     if backend == "torch":
         return None
     if backend == "numba" and device.type == "cpu":

@@ -137,10 +137,7 @@ class TableOptimizer(torch.optim.Optimizer):
                     gradients, rows, storage.index.extent, state, settings[storage.steps], sign
                 )
                 if storage.changes:
-                    update.stamps, update.stamp = (
-                        storage.changes.stamps.address,
-                        storage.changes.period,
-                    )
+                    update.stamps, update.stamp = storage.changes.stamps, storage.changes.period
                 updates.setdefault(rows.device, []).append(update)
         return updates
 
@@ -166,10 +163,10 @@ def _state_columns(storage: Storage, names: StateNames) -> list[AnyColumn | None
 
 
 def _warn_of_replicas(tables: Sequence[Table]) -> None:
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-        if not all(table._shard for table in tables):
-            warnings.warn(
-                "a keyrow table is trained on several ranks without being sharded, so each rank "
-                "learns rows of its own; call keyrow.shard(model) before wrapping it in DDP",
-                stacklevel=2,
-            )
+    several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if several and not all(table._shard for table in tables):
+        warnings.warn(
+            "a keyrow table is trained on several ranks without being sharded, so each rank "
+            "learns rows of its own; call keyrow.shard(model) before wrapping it in DDP",
+            stacklevel=2,
+        )

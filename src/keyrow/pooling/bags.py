@@ -71,7 +71,7 @@ class Bags:
         positions = torch.from_numpy(kept[:count])
         weights = self.weights
         if weights is not None:
-            weights = weights[positions.to(weights.device, non_blocking=True)]
+            weights = weights[send(positions, weights.device)]
         return Bags(self.count * places, offsets=offsets, weights=weights), positions
 
 
@@ -94,7 +94,7 @@ def parse(value: Any, name: str) -> tuple[Tensor, Bags]:
         if len(shape) == 1:
             return id_tensor(value, name), Bags(shape[0])
         if len(shape) == 2:
-            return id_tensor(value.reshape(-1), name), Bags(shape[0], shape[1])
+            return id_tensor(on_host(value).reshape(-1), name), Bags(shape[0], shape[1])
         raise InvalidValueError(f"{name} must have shape (B,) or (B, L), not {tuple(shape)}")
     if isinstance(value, Tensor):
         value = Ragged.from_nested(value)

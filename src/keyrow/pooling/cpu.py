@@ -15,7 +15,9 @@ from keyrow.kernels.cpu import update as update_kernels
 from keyrow.kernels.cpu.bags import MAX, SUM
 from keyrow.kernels.cpu.compiler import Job
 from keyrow.kernels.cpu.initial import initialise
-from keyrow.pooling.jobs import Block, Pooling, Rows, Update
+from keyrow.pooling.jobs import Block, NewRows, Pooling, Update, address_or_zero, dense_updates
+
+ROWS_ON_HOST = True
 
 _NAMES = {torch.float32: "float32", torch.float64: "float64"}
 # Numbers in a piece of work: worth a thread's while, and small enough to even out the threads.
@@ -61,19 +63,15 @@ def weight_gradients(gradients: Sequence[Block]) -> list[Tensor]:
 
 def row_gradients(requests: Sequence[tuple[Sequence[Block], int]]) -> list[Tensor]:
     """For each `(gradients, count)`, the dense gradient of the `count` rows that they pooled."""
-    results = [
-        empty(count, first.pooling.width, first.matrix.dtype, first.matrix.device).zero_()
-        for (first, *_), count in requests
-    ]
-    pairs = zip(requests, results, strict=True)
-    apply("keep", [Update(gradients, result, count) for (gradients, count), result in pairs])
+    results, updates = dense_updates(requests, empty)
+    apply("keep", updates)
     return results
 
 
 def norms(updates: Sequence[Update], power: float) -> Tensor:
     """Float64 terms whose sum is Σ|g|^power, or for infinity whose maximum is the largest |g|."""
     # The split decides the order of the sum, so here it must not depend on the threads.
-    parts = [min(_entries(u) // (16 * _SMALLEST_PART) + 1, _MOST_PARTS) for u in updates]
+    parts = [min(u.entries // (16 * _SMALLEST_PART) + 1, _MOST_PARTS) for u in updates]
     results = torch.zeros(len(updates), _MOST_PARTS, dtype=torch.float64, device="cpu")
     _run("norm", [replace(u, settings=(power,)) for u in updates], parts, results.data_ptr())
     return results.view(-1)
@@ -81,25 +79,29 @@ def norms(updates: Sequence[Update], power: float) -> Tensor:
 
 def apply(rule: str, updates: Sequence[Update]) -> None:
     """Run the updates, in two launches."""
-    work = [_entries(u) * max(u.gradients[0].pooling.width, 16) for u in updates]
+    work = [u.entries * max(u.width, 16) for u in updates]
     share = max(sum(work), 1) / threads.available()
     # A table is split only if it is more than one thread's share of the work.
     parts = [
-        max(1, min(_parts_for(own / share), _entries(u) // _SMALLEST_PART, _MOST_PARTS))
+        max(1, min(_parts_for(own / share), u.entries // _SMALLEST_PART, _MOST_PARTS))
         for u, own in zip(updates, work, strict=True)
     ]
     _run(rule, updates, parts)
 
 
-def initialise_rows(
-    requests: Sequence[tuple[Rows, int, np.ndarray, Rows, int, float, Tensor | None]],
-) -> None:
-    """For each `(rows, width, slots, id_of_slot, seed, scale, quantiles)`, draw first values."""
+def initialise_rows(requests: Sequence[NewRows]) -> None:
+    """Draw the first values of new rows."""
     initialise.launch(
         [
             (
                 *(len(slots), max(1, _PIECE // 4 // width), rows.data_ptr(), width),
-                *(address_of(slots), id_of_slot.data_ptr(), seed, scale, _address(quantiles)),
+                *(
+                    address_of(slots),
+                    id_of_slot.data_ptr(),
+                    seed,
+                    scale,
+                    address_or_zero(quantiles),
+                ),
             )
             for rows, width, slots, id_of_slot, seed, scale, quantiles in requests
         ]
@@ -139,14 +141,6 @@ class Groups:
 
 def _parts_for(shares: float) -> int:
     return math.ceil(shares - 0.1)
-
-
-def _entries(update: Update) -> int:
-    return sum([gradient.pooling.bags.entries for gradient in update.gradients])
-
-
-def _address(rows: Rows | None) -> int:
-    return 0 if rows is None else rows.data_ptr()
 
 
 def _job(block: Block) -> Job:
@@ -197,7 +191,7 @@ def _run(rule: str, updates: Sequence[Update], parts: Sequence[int], results: in
                     pooling.slots_address,
                     bags.offsets_address,
                     bags.length,
-                    _address(bags.weights),
+                    address_or_zero(bags.weights),
                     pooling.mode,
                     gradient.scale * update.sign,
                     matrix.data_ptr() + gradient.column * itemsize,
@@ -214,8 +208,8 @@ def _run(rule: str, updates: Sequence[Update], parts: Sequence[int], results: in
                 *(layout.parts, 1, layout.parts, base, layout.entries, terms),
                 *(max(update.extent - 1, 1).bit_length(), base + layout.scratch),
                 *(base + layout.sums, layout.sum_bytes // itemsize, layout.width),
-                *map(_address, (update.rows, *update.state)),
-                *(settings_at[update.settings], update.stamps, update.stamp),
+                *map(address_or_zero, (update.rows, *update.state)),
+                *(settings_at[update.settings], address_or_zero(update.stamps), update.stamp),
                 results and results + 8 * _MOST_PARTS * number,
             )
         )
@@ -232,8 +226,8 @@ class _Layout:
     __slots__ = ("entries", "parts", "scratch", "size", "sum_bytes", "sums", "terms", "width")
 
     def __init__(self, update: Update, parts: int, itemsize: int) -> None:
-        self.parts, self.entries = parts, _entries(update)
-        self.width = update.gradients[0].pooling.width
+        self.parts, self.entries = parts, update.entries
+        self.width = update.width
         self.sum_bytes = update_kernels.sum_bytes(self.width * itemsize)
         self.scratch = 8 * (self.entries + 1)
         self.terms = self.scratch + 8 * transpose.scratch_words(self.entries, parts)

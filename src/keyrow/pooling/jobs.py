@@ -1,8 +1,8 @@
 """What an engine is asked to do. Slots and bags are on the host; the rest is with the rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -60,7 +60,7 @@ class Update:
     """Apply a rule of `kernels.cpu.rules` to each row's sum of `gradients`, none of them maxima.
 
     Slots are below `extent`. `state` is the rule's three columns and its scalars, None where
-    unused. If there are `stamps`, an address on the host, each updated slot gets `stamp` there.
+    unused. If there are `stamps`, a column on the host, each updated slot gets `stamp` there.
     """
 
     gradients: Sequence[Block]
@@ -69,5 +69,42 @@ class Update:
     state: Sequence[Rows | None] = (None, None, None, None)
     settings: tuple[float, ...] = ()
     sign: float = 1.0
-    stamps: int = 0
+    stamps: Any = None
     stamp: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.gradients[0].pooling.width
+
+    @property
+    def entries(self) -> int:
+        return sum([gradient.pooling.bags.entries for gradient in self.gradients])
+
+
+class NewRows(NamedTuple):
+    """Draw first values for `slots`, whose ids are in the host column `id_of_slot`."""
+
+    rows: Rows
+    width: int
+    slots: np.ndarray
+    id_of_slot: Any
+    seed: int
+    scale: float
+    quantiles: Tensor | None
+
+
+def address_or_zero(rows: Rows | None) -> int:
+    return 0 if rows is None else rows.data_ptr()
+
+
+def dense_updates(
+    requests: Sequence[tuple[Sequence[Block], int]], empty: Callable[..., Tensor]
+) -> tuple[list[Tensor], list[Update]]:
+    """For each `(gradients, count)`, `count` rows of zeros and the update that fills them."""
+    if not requests:
+        return [], []
+    like, shapes = requests[0][0][0].matrix, [(n, own[0].pooling.width) for own, n in requests]
+    sizes = [count * width for count, width in shapes]
+    parts = empty(sum(sizes), 1, like.dtype, like.device).zero_().split_with_sizes(sizes)
+    results = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+    return results, [Update(own, r, n) for (own, n), r in zip(requests, results, strict=True)]

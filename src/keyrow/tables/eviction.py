@@ -48,9 +48,8 @@ class Eviction:
 
     def victims_job(self, victims: np.ndarray, extent: int) -> Job:
         """The job for `kernels.choose_victims`; its result is the new `hand`."""
-        window = max(_SAMPLE, _EFFORT // len(victims))
-        hand = 0 if window >= extent or self.hand >= extent else self.hand
-        work = len(victims), len(victims), self.uses.address, extent, hand, window
+        stride = -(-extent // max(_SAMPLE, _EFFORT // len(victims)))
+        work = len(victims), len(victims), self.uses.address, extent, self.hand % stride, stride
         clocks = self.tick, self.ticks_this_step, self.era
         return *work, *clocks, self.policy == "lfu", address_of(victims)
 

@@ -11,6 +11,7 @@ from keyrow.buffers import Buffers, address_of
 from keyrow.errors import UsageError
 from keyrow.kernels.cpu import index as index_kernels
 from keyrow.pooling import engine_for
+from keyrow.pooling.jobs import NewRows
 from keyrow.tables import access
 from keyrow.tables.storage import Placement, evict_all, place_all
 
@@ -133,12 +134,12 @@ def _grow(placements: dict["Table", Placement]) -> None:
     placements |= {table: outcome[0] for table, _, outcome in screened}
 
     added = place_all(list(placements.values()), pin=True)
-    by_device: dict[torch.device, list[tuple]] = {}
+    by_device: dict[torch.device, list[NewRows]] = {}
     for table, slots in zip(placements, added, strict=True):
         if len(slots):
             rows, id_of_slot = table._storage.columns["rows"], table._storage.index.id_of_slot
             drawing = table._seed, table._initial.scale, table._initial.quantiles
-            request = rows, rows.width, slots, id_of_slot, *drawing
+            request = NewRows(rows, rows.width, slots, id_of_slot, *drawing)
             by_device.setdefault(rows.device, []).append(request)
     for device, requests in by_device.items():
         engine_for(device).initialise_rows(requests)

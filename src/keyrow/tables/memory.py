@@ -9,6 +9,7 @@ import torch
 from keyrow.buffers import Buffers, address_of, ask_for_huge_pages, map_zeros, whole_pages
 from keyrow.kernels.cpu import rows as kernels
 from keyrow.pooling import engine_for
+from keyrow.tables.device_memory import DeviceColumn
 
 _gathered = Buffers()
 
@@ -20,7 +21,6 @@ class AnyColumn(Protocol):
     dtype: torch.dtype
     device: torch.device
     row_bytes: int
-    reserved: int
 
     def data_ptr(self) -> int:
         """Where the device's kernels find the rows, until the column grows."""
@@ -105,5 +105,5 @@ class Column:
 
 def column_on(device: torch.device, width: int) -> AnyColumn:
     """An empty float32 column."""
-    engine_for(device)
-    return Column(width, torch.float32)
+    on_host = engine_for(device).ROWS_ON_HOST
+    return Column(width, torch.float32) if on_host else DeviceColumn(width, device)

@@ -16,6 +16,7 @@ from keyrow.kernels.cpu import expiry as expiry_kernels
 from keyrow.kernels.cpu import rows as row_kernels
 from keyrow.kernels.cpu.index import MISSING
 from keyrow.tables.changes import Changes
+from keyrow.tables.device_memory import DeviceColumn
 from keyrow.tables.eviction import Eviction
 from keyrow.tables.expiry import Expiry
 from keyrow.tables.index import Index, erase_all, insert_all
@@ -250,6 +251,6 @@ def _start_clean(additions: Sequence[tuple[Storage, np.ndarray]]) -> None:
                 continue
             if isinstance(column, Column):
                 jobs.append(column.clear_job(added))
-            else:
-                column.scatter(added, torch.zeros(len(added), column.width, dtype=column.dtype))
+            elif isinstance(column, DeviceColumn):
+                column.clear(added)
     row_kernels.clear.launch(jobs)

@@ -8,7 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from keyrow.arguments import one_of, whole_number
+from keyrow.arguments import flag, one_of, whole_number
+from keyrow.devices import device_named, on_host, send
 from keyrow.errors import InvalidTypeError, InvalidValueError, KeyrowError, UsageError
 from keyrow.ids import id_tensor
 from keyrow.kernels.cpu.bags import SUM
@@ -45,6 +46,8 @@ class Table(nn.Module):
         ttl_steps: A row leaves after this many optimizer steps without a lookup.
         device: Where the rows live. The index is always on the host.
         max_waiting: How many ids `admit_after` counts at once; the longest unseen is forgotten.
+        keep_on_host: Stay in host memory when the model moves to a GPU, for a table larger than
+            the card. `Embeddings` then sends each batch's distinct rows over.
 
     >>> table = Table(4)
     >>> table(torch.tensor([[7, -1, 7]])).shape, len(table)
@@ -63,17 +66,19 @@ class Table(nn.Module):
         ttl_steps: int | None = None,
         device: torch.device | str | int = "cpu",
         max_waiting: int = 1_000_000,
+        keep_on_host: bool = False,
     ) -> None:
         super().__init__()
+        device, self._keep_on_host = device_named(device), flag(keep_on_host, "keep_on_host")
+        if keep_on_host and device.type != "cpu":
+            raise InvalidValueError(f"keep_on_host=True needs device='cpu', not {str(device)!r}")
         self._dim = whole_number(dim, "dim")
         self._initial = Initial(init, self._dim)
         self._limits = _checked_limits(capacity, evict, ttl_steps)
         admit_after = whole_number(admit_after, "admit_after", most=MOST_OCCURRENCES)
         max_waiting = whole_number(max_waiting, "max_waiting", most=MAX_ROWS // 2)
         self._admission = Admission(admit_after, max_waiting) if admit_after > 1 else None
-        self._storage = Storage(
-            {"rows": column_on(torch.device(device), self._dim)}, **self._limits
-        )
+        self._storage = Storage({"rows": column_on(device, self._dim)}, **self._limits)
         self._seed = _checked_seed(seed)
         # Stands for the rows in autograd and in optimizers. Real parameters would be overwritten by
         # DDP and could not grow.
@@ -116,7 +121,7 @@ class Table(nn.Module):
         with access.reading:
             slots = self._storage.index.find(flat)
             rows = self._storage.columns["rows"].gather(slots)
-        return rows, torch.from_numpy(slots >= 0).to(rows.device)
+        return rows, send(torch.from_numpy(slots >= 0), rows.device)
 
     def write(self, ids: Tensor, rows: Tensor) -> None:
         """Set the rows of `ids`, adding the new ones whatever `admit_after` is.
@@ -177,12 +182,12 @@ class Table(nn.Module):
     def _look_up(self, ids: Tensor | Ragged) -> Tensor | Ragged:
         refuse_during_backward()
         if isinstance(ids, Tensor) and not ids.is_nested:
-            flat = id_tensor(ids.reshape(-1))
+            flat = id_tensor(on_host(ids).reshape(-1))
             [rows] = pool([plan([Request(self, flat, Bags(len(flat)), SUM)])])
             return rows if ids.dim() == 1 else rows.view(*ids.shape, self._dim)
         flat, bags = parse(ids, "ids")
         [rows] = pool([plan([Request(self, flat, bags.unpooled(), SUM)])])
-        return Ragged._trusted(rows, bags.offsets_tensor().to(rows.device, non_blocking=True))
+        return Ragged._trusted(rows, send(bags.offsets_tensor(), rows.device))
 
     def _is_trainable(self) -> bool:
         return self._parameters["_anchor"].requires_grad  # type: ignore[union-attr]
@@ -208,6 +213,8 @@ class Table(nn.Module):
         self._pending: list[tuple[Block, int]] = []
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self._keep_on_host:
+            return self
         device = fn(torch.empty(0, device=self.device)).device
         if device != self.device:
             with access.changing:
@@ -225,7 +232,7 @@ class Table(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *outcome: Any) -> None:
         if snapshot.left_out.get():
             return
-        *_, missing_keys, unexpected_keys, messages = outcome
+        *_, missing_keys, unexpected_keys, _ = outcome
         own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
         if snapshot.HEADER not in own:
             missing_keys.append(prefix + snapshot.HEADER)

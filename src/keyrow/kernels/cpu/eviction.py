@@ -5,15 +5,17 @@ a free slot), whether that use pinned it (1 bit), and the era in which the count
 bits). Counts halve with each era that passes. All clocks wrap around.
 """
 
+import numpy as np
+
 from keyrow.kernels.cpu.compiler import inline, kernel
-from keyrow.kernels.cpu.pointers import Int32s, Int64s, prefetch
+from keyrow.kernels.cpu.pointers import Int32s, Int64s, on_stack, prefetch
 
 MAX_COUNT = (1 << 15) - 1
 COUNT_SHIFT, ERA_SHIFT = 32, 48
 
 _TICK_MASK = (1 << 32) - 1
 _PINNED = 1 << 47
-_LOOKAHEAD = 24
+_LOOKAHEAD, _ABREAST = 24, 256
 
 
 @inline
@@ -80,34 +82,39 @@ def choose_victims(
     uses: Int64s,
     slot_count: int,
     hand: int,
-    window: int,
+    stride: int,
     tick: int,
     ticks_this_step: int,
     era: int,
     by_count: bool,
     victims: Int32s,
 ) -> int:
-    """Free the worst row of each window of slots from `hand` on, and give the hand's new place.
+    """Free the worst row of each sample from `hand` on, and give the hand's new place.
 
-    Neighbouring slots hold unrelated ids, so a window is a fair sample that costs two cache lines
-    where a random one would cost sixteen. Pinned rows, and those of this very call, are spared; the
-    caller has checked that enough others exist. Runs in one piece.
+    A sample is the slots `hand`, `hand + stride` and so on. Neighbours would not do, since ids that
+    came together are alike; but neighbouring samples share cache lines, and are taken side by side.
+    Pinned rows, and those of this very call, are spared; the caller has checked that enough others
+    exist. Runs in one piece.
     """
-    weight = 1 << 32 if by_count else 0
+    weight, worst = 1 << 32 if by_count else 0, on_stack(_ABREAST, np.int64)
     chosen = start
     while chosen < stop:
-        end = min(hand + window, slot_count)
-        worst = -1
-        for slot in range(hand, end):
-            use = uses[slot]
-            age = _age(use, tick)
-            spared = (_stored_count(use) == 0) | (age == 0) | _is_pinned(use, tick, ticks_this_step)
-            badness = (MAX_COUNT - _count(use, era)) * weight + age
-            # The place in the window rides in the low bits, so this loop is a plain maximum.
-            worst = max(worst, -1 if spared else badness << 16 | end - 1 - slot)
-        if worst >= 0:
-            victims[chosen] = end - 1 - (worst & 0xFFFF)
-            uses[victims[chosen]] = 0
-            chosen += 1
-        hand = end if end < slot_count else 0
+        lanes = min(_ABREAST, stride - hand, stop - chosen)
+        for lane in range(lanes):
+            worst[lane] = -1
+        for member in range((slot_count - hand + stride - 1) // stride):
+            first = hand + member * stride
+            for lane in range(min(lanes, slot_count - first)):
+                use = uses[first + lane]
+                age, pinned = _age(use, tick), _is_pinned(use, tick, ticks_this_step)
+                spared = (_stored_count(use) == 0) | (age == 0) | pinned
+                badness = (MAX_COUNT - _count(use, era)) * weight + age
+                # The member rides in the low bits, so this loop is a plain maximum.
+                worst[lane] = max(worst[lane], -1 if spared else badness << 16 | 0xFFFF - member)
+        for lane in range(lanes):
+            if worst[lane] >= 0:
+                victims[chosen] = hand + lane + (0xFFFF - (worst[lane] & 0xFFFF)) * stride
+                uses[victims[chosen]] = 0
+                chosen += 1
+        hand = hand + lanes if hand + lanes < stride else 0
     return hand

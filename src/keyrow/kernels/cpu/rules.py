@@ -104,8 +104,8 @@ def _adam(
     new_mean, new_square, amsgrad = settings[4], settings[5], settings[8]
     step = _decayed(span, gradient, row, weight_decay)
     mean, square = load(state[0], span), load(state[1], span)
-    mean = multiply_add(step - mean, new_mean, mean)
-    square = multiply_add(step * step - square, new_square, square)
+    mean = multiply_add(step, new_mean, mean * (1 - new_mean))
+    square = multiply_add(step * step, new_square, square * (1 - new_square))
     store(state[0], span, mean)
     store(state[1], span, square)
     if amsgrad:

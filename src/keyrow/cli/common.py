@@ -1,0 +1,81 @@
+"""Options and output that several commands share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich import progress
+from rich.console import Console
+
+from keyrow.errors import InvalidValueError
+
+if TYPE_CHECKING:
+    from keyrow.data import Csv
+
+_TEXT = "Text files (detected if left out)"
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+TableName = Annotated[
+    str | None, typer.Option(help="Which table of a checkpoint that has several.")
+]
+Delimiter = Annotated[str | None, typer.Option(help="What separates cells.", rich_help_panel=_TEXT)]
+Encoding = Annotated[str | None, typer.Option(help="Such as cp1251.", rich_help_panel=_TEXT)]
+Decimal = Annotated[str | None, typer.Option(help="The decimal mark.", rich_help_panel=_TEXT)]
+Names = Annotated[
+    str | None,
+    typer.Option(help="The columns of a file without a header, as a,b,c.", rich_help_panel=_TEXT),
+]
+
+
+def csv_of(
+    delimiter: str | None, encoding: str | None, names: str | None, decimal: str | None
+) -> "Csv | None":
+    from keyrow.data import Csv
+
+    if not (delimiter or encoding or names or decimal):
+        return None
+    return Csv(
+        delimiter and delimiter.replace("\\t", "\t"), encoding, listed(names) or None, decimal
+    )
+
+
+def listed(names: str | None) -> list[str]:
+    return [name.strip() for name in names.split(",")] if names else []
+
+
+def is_checkpoint(path: str | Path) -> bool:
+    from keyrow.checkpoint import manifest
+
+    return manifest.is_in(Path(path).expanduser())
+
+
+def refuse_unused(source: str, **options: Any) -> None:
+    for name, value in options.items():
+        if value:
+            raise InvalidValueError(f"--{name} does not apply to {source}")
+
+
+def store_at(url: str, key: str, cluster: bool = False) -> Any:
+    """Redis for its URLs; SQLite for `sqlite:///file` or a plain path."""
+    from keyrow.enrich import RedisStore, SqliteStore
+
+    if "://" in url and not url.startswith("sqlite://"):
+        return RedisStore(url, key=key, cluster=cluster)
+    refuse_unused("SQLite", cluster=cluster)
+    return SqliteStore(url.removeprefix("sqlite://"), key=key)
+
+
+@contextmanager
+def progress_bar(title: str, shown: bool = True) -> Iterator[Callable[[int, int | None], None]]:
+    """A bar on standard error, and the function `(done, total)` that moves it."""
+    columns = (
+        "{task.description}",
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), disable=not shown) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

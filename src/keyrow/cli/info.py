@@ -1,0 +1,124 @@
+"""`keyrow info`: describe a mapped table, a checkpoint or a data file."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from keyrow.cli import common
+
+_SAMPLE_ROWS = 4096
+
+
+def info(
+    path: Annotated[str, typer.Argument(help="A mapped table, a checkpoint, or data files.")],
+    as_json: common.Json = False,
+    delimiter: common.Delimiter = None,
+    encoding: common.Encoding = None,
+    names: common.Names = None,
+    decimal: common.Decimal = None,
+) -> None:
+    """Describe and verify a mapped table or a checkpoint, or suggest columns= for a data file."""
+    from keyrow.tables.mapped_format import FILE_NAME
+
+    text = {"delimiter": delimiter, "encoding": encoding, "names": names, "decimal": decimal}
+    folder = Path(path).expanduser()
+    if (folder / FILE_NAME).exists() or common.is_checkpoint(folder):
+        common.refuse_unused("a mapped table or a checkpoint", **text)
+        facts = _mapped(folder) if (folder / FILE_NAME).exists() else _checkpoint(folder)
+    else:
+        facts = _data(path, common.csv_of(**text))
+    print(json.dumps(facts, indent=2) if as_json else "\n".join(_lines(facts)))
+
+
+def _mapped(folder: Path) -> dict[str, Any]:
+    from keyrow.tables import mapped_format
+
+    with mapped_format.open_file(folder) as reader:
+        reader.verify_all()
+    rows = reader.entries["rows"]
+    return {
+        "kind": "mapped table",
+        "version": int(reader.metadata["version"]),
+        "rows": rows.shape[0],
+        "dim": rows.shape[1],
+        "dtype": str(rows.dtype).removeprefix("torch."),
+        "bytes": reader.size,
+        "checksums": "verified",
+    }
+
+
+def _checkpoint(folder: Path) -> dict[str, Any]:
+    from keyrow.checkpoint import manifest
+    from keyrow.checkpoint.reading import Checkpoint
+
+    with Checkpoint(folder) as checkpoint:
+        checkpoint.verify()
+        contents, chain, tables = checkpoint.contents, checkpoint.chain, {}
+        for name in contents["tables"]:
+            headers = [part.header for part in checkpoint.parts(name)]
+            tables[name or "(the model itself)"] = {
+                "rows": sum(header["rows"] for header in headers),
+                "dim": headers[0]["dim"],
+                "steps": headers[0]["counters"]["steps"],
+                "state": list(headers[0]["columns"])[1:],
+            }
+        size = sum(
+            (folder / save.name / file).stat().st_size for save in chain for file in save.files
+        )
+    return {
+        "kind": "checkpoint",
+        "version": manifest.VERSION,
+        "ranks": chain[-1].world_size,
+        "increments": len(chain) - 1,
+        "bytes": size,
+        "optimizers": [optimizer["class"] for optimizer in contents["optimizers"]],
+        "loader": contents["loader"] and {k: contents["loader"][k] for k in ("epoch", "batch")},
+        "tables": tables,
+        "checksums": "verified",
+    }
+
+
+def _data(path: str, csv: Any) -> dict[str, Any]:
+    from keyrow.data.dataset import Dataset
+    from keyrow.data.suggest import suggest
+
+    dataset = Dataset(path, None, csv)
+    first = next(dataset.stream(), None)
+    sample = first and first.slice(0, _SAMPLE_ROWS)
+    kinds = {name: suggest(name, sample) for name in sample.arrays} if sample else {}
+    return {
+        "kind": dataset.files[0].format,
+        "files": len(dataset.files),
+        "rows": int(dataset.piece_starts[-1]),
+        "unreadable": [name for name, kind in kinds.items() if kind is None],
+        "columns": {name: _spelled(kind) for name, kind in kinds.items() if kind},
+    }
+
+
+def _spelled(kind: Any) -> str:
+    given = [(field.name, getattr(kind, field.name)) for field in dataclasses.fields(kind)]
+    settings = ", ".join(f"{k}={v!r}" for k, v in given if v is not None and v is not False)
+    return f"kr.{type(kind).__name__}({settings})"
+
+
+def _lines(facts: dict[str, Any]) -> list[str]:
+    lines = []
+    for name, value in facts.items():
+        if name == "columns":
+            lines += ["columns={", *(f"    {k!r}: {v}," for k, v in value.items()), "}"]
+        elif name == "tables":
+            lines += [f"table {k}: {_brief(v)}" for k, v in value.items()]
+        elif value not in (None, []):
+            lines.append(f"{name}: {_brief(value)}")
+    return lines
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{k} {_brief(v)}" for k, v in value.items() if v != [])
+    if isinstance(value, list):
+        return ", ".join(value)
+    return f"{value:,}" if isinstance(value, int) else str(value)

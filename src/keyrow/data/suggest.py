@@ -1,0 +1,60 @@
+"""Guess a column's type from its first rows. Only advice: the loader itself never guesses."""
+
+import re
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from keyrow.data import lists
+from keyrow.data.columns import ColumnType, Float, FloatList, Id, IdList, Int, Schema
+from keyrow.data.files.base import Chunk
+from keyrow.data.numbers import CellError, holds, mask_of, plain
+from keyrow.errors import KeyrowError
+
+_NAMED_LIKE_AN_ID = re.compile(
+    r"(?i:(^|[^a-z])(ids?|keys?)$)|[a-z]I[Dd]s?$|(?i:^(user|item|movie)id$)"
+)
+
+
+def looks_like_an_id(name: str) -> bool:
+    return bool(_NAMED_LIKE_AN_ID.search(name.strip()))
+
+
+def vector_width(array: Any) -> int | None:
+    """The length of the first list in a column, if its cells are lists."""
+    array = plain(array).drop_null()[:1]
+    try:
+        return int(lists.split_vectors(array, False)[1][-1]) if len(array) else None
+    except CellError:
+        return None
+
+
+def suggest(name: str, chunk: Chunk) -> ColumnType | None:
+    """The first type that reads all of the chunk's column; None if none does."""
+    for kind in _candidates(name, plain(chunk.arrays[name])):
+        try:
+            Schema({name: kind}).decode(chunk)
+        except KeyrowError:
+            continue
+        return kind
+    return None
+
+
+def _candidates(name: str, array: Any) -> list[ColumnType]:
+    fill = 0 if np.any(mask_of(array.is_null(nan_is_null=True))) else None
+    is_text, width = pa.types.is_string(array.type), vector_width(array)
+    if lists.is_list(array):
+        floats = width and pa.types.is_floating(array.type.value_type)
+        return [*([FloatList(width, fill=fill)] if width and floats else []), IdList()]
+    fractional = pa.types.is_floating(array.type) or (is_text and holds(array, ".,"))
+    numbers = [Float(fill), Int(fill)] if fractional else [Int(fill), Float(fill)]
+    kinds: list[ColumnType] = [] if looks_like_an_id(name) else [*numbers]
+    if is_text and width and width > 1 and holds(array, "."):
+        kinds.append(FloatList(width, fill=fill))
+    if is_text and holds(array[:1], "["):
+        kinds.append(IdList())
+    if is_text and mask_of(pc.match_substring(array, "|")).mean() > 0.1:
+        kinds.append(IdList(sep="|"))
+    return [*kinds, Id()]

@@ -1,0 +1,44 @@
+"""A new row's first values: the same bits as the CPU's `initial.py` gives."""
+
+import triton
+import triton.language as tl
+
+from keyrow.kernels.cpu.initial import QUANTILE_BITS
+from keyrow.kernels.gpu.bags import pointer
+
+# `SCALE` holds the bits of a float64.
+ROWS, WIDTH, COUNT, SLOTS, IDS, SEED, SCALE, QUANTILES = map(tl.constexpr, range(8))
+WORDS = tl.constexpr(8)
+
+_RANK_SHIFT = tl.constexpr(64 - QUANTILE_BITS)
+
+
+@triton.jit
+def _splitmix64(value: tl.tensor) -> tl.tensor:
+    mixed = value.to(tl.uint64) + tl.full((), 0x9E3779B97F4A7C15, tl.uint64)
+    mixed = (mixed ^ (mixed >> 30)) * tl.full((), 0xBF58476D1CE4E5B9, tl.uint64)
+    mixed = (mixed ^ (mixed >> 27)) * tl.full((), 0x94D049BB133111EB, tl.uint64)
+    return mixed ^ (mixed >> 31)
+
+
+@triton.jit
+def initialise(jobs: tl.tensor, NEW_ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    job = jobs + tl.program_id(1) * WORDS
+    number = tl.program_id(0).to(tl.int64) * NEW_ROWS + tl.arange(0, NEW_ROWS)[:, None]
+    column = tl.program_id(2).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    exists, width = number < tl.load(job + COUNT), tl.load(job + WIDTH)
+    slot = tl.load(pointer(job + SLOTS, tl.int32) + number, exists, 0).to(tl.int64)
+    key = tl.load(pointer(job + IDS, tl.int64) + number, exists, 0).to(tl.uint64)
+    bits = _splitmix64(_splitmix64(key ^ _splitmix64(tl.load(job + SEED))) + column.to(tl.uint64))
+    factor = tl.load(job + SCALE).to(tl.float64, bitcast=True).to(tl.float32)
+    if tl.load(job + QUANTILES) != 0:
+        values = (
+            tl.load(pointer(job + QUANTILES, tl.float32) + (bits >> _RANK_SHIFT).to(tl.int64))
+            * factor
+        )
+    else:
+        values = (bits.to(tl.int64) >> 39 | 1).to(tl.float32) * 2.0**-24 * factor
+        values = tl.where(values == 0, 0.0, values)  # never -0
+    tl.store(
+        pointer(job + ROWS, tl.float32) + slot * width + column, values, exists & (column < width)
+    )

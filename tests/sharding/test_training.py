@@ -1,0 +1,238 @@
+"""Real ranks against one process that sees the union of their batches."""
+
+import contextlib
+import gc
+import random
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import keyrow as kr
+from keyrow.sharding import asking
+from tests import ranks
+from tests.reference import EXTREME_IDS, OPTIMIZERS, POOLS, contents, table_of
+
+SAMPLES, IDS = 6, [*EXTREME_IDS, *range(1, 60)]
+
+
+class Model(nn.Module):
+    def __init__(self, **limits):
+        super().__init__()
+        self.short, self.long = kr.Table(3, init=1, **limits), kr.Table(8, init=1, **limits)
+        self.unused, self.scale = kr.Table(1), nn.Parameter(torch.ones(()))
+        features = {"one": kr.Feature(self.short), "same": kr.Feature(self.short, column="one")}
+        for pool in POOLS:
+            features[pool] = kr.Feature(self.long, pool=pool)
+            features[f"weighted {pool}"] = kr.Feature(self.long, pool=pool)
+        features["learnt"] = kr.Feature(self.long, pool="sqrtn")
+        features["projected"] = kr.Feature(self.short, transform=nn.Linear(3, 2))
+        features["tile"] = kr.Feature(self.short, pool="tile", length=2, keep="last")
+        features["all"] = kr.Feature(self.short, pool=None)
+        self.emb, self.head = kr.Embeddings(features), nn.Linear(102, 1)
+
+    def forward(self, samples):
+        batch = {}
+        for name in self.emb.features:
+            bags = [bag_of(sample, name) for sample in samples]
+            ids = torch.tensor([key for bag in bags for key in bag], dtype=torch.int64)
+            weights = (ids % 7 + 1) / 4 if "weighted " in name else None
+            weights = (ids % 3 + 1) ** self.scale if name == "learnt" else weights
+            batch[name] = kr.Ragged.from_lengths(ids, list(map(len, bags)), weights)
+        out = self.emb(batch)
+        scores = self.head(torch.cat([out.concat(), out["tile"].flatten(1)], 1))
+        return (scores.tanh().sum() + out["all"].values.sin().sum()) / len(samples)
+
+
+def bag_of(sample, name):
+    draw = random.Random(f"{sample} {name}")
+    return draw.choices(IDS, k=1 if name == "one" else draw.choice([0, 2, 25, 30]))
+
+
+def train(optimizer, limits, find_unused=False):
+    """Two steps of two accumulated batches each, and then a test."""
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    torch.manual_seed(rank)
+    model = wrapped = kr.shard(Model(**limits))
+    if size > 1:
+        wrapped = DistributedDataParallel(model, find_unused_parameters=find_unused)
+    optimizers = getattr(kr.optim, optimizer)(model, lr=0.05), torch.optim.SGD(model.parameters(), 0.05)
+    norms = []
+    for step in range(4):
+        with wrapped.no_sync() if size > 1 and step % 2 == 0 else contextlib.nullcontext():
+            wrapped(range(step * SAMPLES + rank, (step + 1) * SAMPLES, size)).backward()
+        if step % 2:
+            norms.append(kr.optim.clip_grad_norm_(model, 3.0).item())
+            for each in optimizers:
+                each.step()
+                each.zero_grad()
+    dense = [parameter.tolist() for parameter in model.parameters()]
+    return contents(model.short), contents(model.long), [dense, norms, model.eval()([99]).item()]
+
+
+@pytest.mark.parametrize(
+    ("size", "optimizer", "limits", "find_unused"),
+    [
+        *((2, name, {}, False) for name in OPTIMIZERS),
+        (3, "SGD", {}, True),
+        (3, "Adagrad", {"admit_after": 9, "capacity": 99, "evict": "lfu", "ttl_steps": 1}, False),
+    ],
+    ids=str,
+)
+def test_ranks_train_the_same_weights_as_one_process(size, optimizer, limits, find_unused):
+    *tables, rest = train(optimizer, limits)
+    results = ranks.run(size, train, optimizer, limits, find_unused)
+    for number, expected in enumerate(tables):
+        shards = [result[number] for result in results]
+        assert sorted(key for shard in shards for key in shard) == sorted(expected)
+        merged = {key: row for shard in shards for key, row in shard.items()}
+        torch.testing.assert_close(merged, expected, rtol=1e-3, atol=1e-4)
+    for result in results:
+        torch.testing.assert_close(result[2], rest, rtol=1e-3, atol=1e-4)
+
+
+def test_the_model_above_uses_every_style(monkeypatch):
+    def noting(requests):
+        styles.update(ask.style for ask in asking.prepare(requests, 2)[0])
+        return plan(requests)
+
+    styles, plan = set(), kr.embeddings.plan
+    monkeypatch.setattr(kr.embeddings, "plan", noting)
+    Model()(range(0, SAMPLES, 2))
+    assert styles == set(asking.STYLES)
+
+
+def ids_of(rank, count, size=2):
+    distinct, sizes, _ = kr.ops.ids_partition(torch.arange(100), 65536, size)
+    return distinct.split(sizes.tolist())[rank][:count].tolist()
+
+
+def mean_over_two_ranks():
+    ids = [*ids_of(0, 2), *ids_of(1, 1)]
+    table = kr.shard(table_of(dict(zip(ids, [2, 4, 12], strict=True))))
+    return len(table), kr.Embeddings({"f": kr.Feature(table, pool="mean")})({"f": torch.tensor([ids])})["f"].item()
+
+
+def test_a_mean_counts_the_whole_bag():
+    assert ranks.run(2, mean_over_two_ranks) == [(2, 6), (1, 6)]
+
+
+def uneven_steps():
+    rank, table = dist.get_rank(), kr.shard(kr.Table(8, init=0))
+    emb, optimizer = kr.Embeddings({"f": kr.Feature(table)}), kr.optim.Adam(table, lr=1)
+    ids, more = ids_of(0, 20), ids_of(0, 40)[20:]
+    for bags in [[], []], []:
+        emb({"f": kr.Ragged.from_lists(bags if rank else [ids])})["f"].sum().backward()
+        optimizer.step()
+    for bags in [more if rank else ids], [more[:1] if rank else ids[:1]]:
+        loss = emb({"f": kr.Ragged.from_lists(bags)})["f"].sum()
+        if rank == 0:
+            loss.backward()
+        optimizer.step()
+    steps = table._storage.columns.get("adam_steps")
+    return [steps.gather(table._storage.index.find(torch.tensor(x).numpy())).flatten().tolist() for x in (ids, more)] if steps else None
+
+
+def test_ranks_without_ids_samples_rows_or_a_backward_keep_in_step():
+    assert ranks.run(2, uneven_steps) == [[[4] + [3] * 19, [0] * 20], None]
+
+
+def one_id_on_both():
+    table = kr.shard(table_of({7: 0}))
+    optimizer = kr.optim.SGD(table, lr=1)
+    DistributedDataParallel(table)(torch.tensor([7])).mean().backward()
+    optimizer.zero_grad()
+    table(torch.tensor([7])).mean().backward()
+    optimizer.step()
+    return contents(table)
+
+
+def test_gradients_are_divided_by_the_world_size():
+    assert sorted(ranks.run(2, one_id_on_both), key=len) == [{}, {7: [-1]}]
+
+
+def count_collectives(tables):
+    emb = kr.shard(kr.Embeddings({str(n): kr.Feature(kr.Table(2)) for n in range(tables)}))
+    optimizer, batch = kr.optim.SGD(emb), dict.fromkeys(emb.features, torch.arange(9))
+    router, calls, call = emb.source_0._shard.router, [], dist.all_to_all_single
+    for _ in range(50):
+        emb(batch)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "all_to_all_single", lambda *a, **k: calls.append(call(*a, **k)))
+        emb(batch).concat().sum().backward()
+        optimizer.step()
+    gc.collect()
+    return len(calls), len(router._served) <= 2, len(emb.source_0) > 0
+
+
+@pytest.mark.parametrize(("tables", "collectives"), [(1, 5), (40, 5), (520, 7)])
+def test_collectives_and_memory_do_not_grow_with_tables_or_forwards(tables, collectives):
+    assert ranks.run(2, count_collectives, tables) == [(collectives, True, True)] * 2
+
+
+def rows_from_before():
+    rank = dist.get_rank()
+    return contents(kr.shard(table_of({**dict.fromkeys(range(10), rank), 10 + rank: 5})))
+
+
+def test_rows_move_to_their_owners_and_the_lowest_rank_wins():
+    expected = {**{key: [0] for key in range(10)}, 10: [5], 11: [5], 12: [5]}
+    owned = [{key: row for key, row in expected.items() if key in ids_of(r, 99, 3)} for r in range(3)]
+    assert ranks.run(3, rows_from_before) == owned
+
+
+def in_a_subgroup():
+    group = dist.new_group([0, 2])
+    if dist.get_rank() != 1:
+        table = kr.shard(kr.Table(1), group)
+        table(torch.arange(100))
+        return table.ids().tolist()
+    return None
+
+
+def test_a_table_can_be_sharded_over_some_ranks():
+    assert ranks.run(3, in_a_subgroup, fresh=True) == [ids_of(0, 99), None, ids_of(1, 99)]
+
+
+def misuse(kind):
+    rank = dist.get_rank()
+    table = kr.Table(2 + rank * (kind == "dim"))
+    if kind == "unsharded":
+        warnings.simplefilter("error")
+        kr.optim.SGD(table).step()
+    kr.shard(nn.ModuleDict({"other" if rank and kind == "names" else "t": table}))
+    if kind == "join":
+        kr.Join(table, on="k", name="v")
+    if kind == "write":
+        table.write(torch.arange(9), torch.ones(9, 2))
+    table.train(rank == 0)(torch.tensor([1]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("dim", "'t' has dim=2 on rank 0, but dim=3 on rank 1"),
+        ("names", "['t'] on rank 0, but ['other'] on rank 1"),
+        ("unsharded", "without being sharded"),
+        ("join", "cannot read a sharded table"),
+        ("write", "another rank's shard"),
+        ("modes", "at different calls"),
+    ],
+)
+def test_misuse_is_named_on_every_rank(kind, message):
+    assert all(message in str(outcome) for outcome in ranks.outcomes(2, misuse, kind))
+
+
+def metrics_of(scores, labels, sessions):
+    own = slice(0, 0) if dist.get_rank() == 1 else slice(dist.get_rank() // 2, None, 2)
+    given, group = (scores[own], labels[own]), dist.group.WORLD
+    return kr.metrics.auc(*given, group=group), kr.metrics.grouped_auc(*given, sessions[own], group=group)
+
+
+def test_metrics_cover_all_ranks():
+    scores, labels, sessions = torch.randint(20, (200,)), torch.randint(2, (200,)), torch.randint(9, (200,))
+    expected = kr.metrics.auc(scores, labels), kr.metrics.grouped_auc(scores, labels, sessions)
+    assert ranks.run(3, metrics_of, scores, labels, sessions) == [pytest.approx(expected)] * 3
