@@ -75,3 +75,14 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def servers():
+    """The module that starts Redis servers."""
+    from tests import servers
+
+    if not servers.PROGRAM:
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("there is neither valkey-server nor redis-server on the PATH")
+    return servers

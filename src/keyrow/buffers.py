@@ -69,7 +69,7 @@ class Buffers:
         if size < _SMALLEST_POOLED:
             return torch.empty(tuple(shape), dtype=dtype, device="cpu")
         storage = torch.from_numpy(self.array(size, np.uint8)).untyped_storage()
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tuple(shape))
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tuple(shape))  # type: ignore[call-overload]
 
     def clear(self) -> None:
         """Give the idle buffers back to the system."""

@@ -49,7 +49,7 @@ def on_host(tensor: Tensor) -> Tensor:
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """The tensor on `device`. A copy to a GPU goes through pinned memory, so nothing waits."""
     if tensor.is_cpu and device.type == "cuda":
-        return _Send.apply(tensor, device)  # type: ignore[no-any-return]
+        return _Send.apply(tensor, device)
     return tensor.to(device)
 
 

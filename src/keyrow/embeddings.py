@@ -156,7 +156,7 @@ class Embeddings(nn.Module):
     def forward(self, batch: Mapping[str, Any]) -> Vectors:
         """Pool the batch's columns, each a `Ragged`, or a `(B,)` or `(B, L)` tensor of ids."""
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._look_up)(batch)  # type: ignore[no-any-return]
+            return torch.compiler.disable(self._look_up)(batch)
         return self._look_up(batch)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -280,7 +280,7 @@ def _keys(batch: Mapping[str, Any], column: str, given: _Input) -> list[Any]:
         raise InvalidValueError(
             f"batch[{name!r}] has {len(keys)} keys for {given.whole.entries} ids"
         )
-    return keys  # type: ignore[no-any-return]
+    return keys
 
 
 def _transformed(pooling: Pooling, transform: nn.Module, name: str) -> Pooling:

@@ -1,7 +1,7 @@
 """Exact ranking metrics, over one process or over all ranks.
 
 Samples are reduced to a tally: the positives and negatives at each score of each session. Ranks
-deal their tallies out so that each holds whole sessions, or one range of scores, and none holds all.
+deal their tallies out so that each holds whole sessions, or one range of scores.
 """
 
 import math

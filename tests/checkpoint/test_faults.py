@@ -28,7 +28,7 @@ def test_a_kill_at_any_call_leaves_the_old_checkpoint_or_the_new(tmp_path, incre
     for call in itertools.count():
         kr.save(tmp_path, table := table_of({1: 1}))
         table.write([2], [[2.0]])
-        killed = killed_at_call(call, lambda: kr.save(tmp_path, table, incremental=incremental))  # noqa: B023
+        killed = killed_at_call(call, lambda: kr.save(tmp_path, table, incremental=incremental))
         outcomes.append(contents(loaded(tmp_path)[0]))
         if not killed:
             break

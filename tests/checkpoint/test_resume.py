@@ -79,7 +79,10 @@ def test_extra_and_random_states_come_back(tmp_path):
     def draws():
         return torch.rand(1).item(), random.random(), np.random.rand()  # noqa: NPY002
 
-    extra = {"a": [1, None, "é", (2**70, -math.inf)], 3: {"tensor": torch.ones(2, dtype=torch.bfloat16)}}
+    extra = {
+        "a": [1, None, "é", (2**70, -math.inf)],
+        3: {"tensor": torch.ones(2, dtype=torch.bfloat16)},
+    }
     table, twin = table_of(dict.fromkeys(EXTREME_IDS, 1)), kr.Table(1)
     kr.save(tmp_path, table, extra=extra)
     expected, loaded = draws(), kr.load(tmp_path, twin)
@@ -165,7 +168,10 @@ def test_what_cannot_be_saved_is_refused_before_anything_is_written(tmp_path):
 def test_other_tools_read_the_files(tmp_path):
     kr.save(tmp_path, nn.ModuleDict({"t": table_of({7: [1, 2]})}))
     tensors = load_file(next(tmp_path.glob("*/rank-00000.safetensors")))
-    assert [tensors[f"table:t/field/{name}"].tolist() for name in ("ids", "rows")] == [[[7]], [[1, 2]]]
+    assert [tensors[f"table:t/field/{name}"].tolist() for name in ("ids", "rows")] == [
+        [[7]],
+        [[1, 2]],
+    ]
 
 
 def fixture_model():

@@ -72,7 +72,12 @@ def test_uneven_files_are_dealt_evenly(tmp_path, sizes, ranks):
     assert flat(flat(by_rank)) == list(range(9))
 
 
-@given(st.lists(st.integers(1, 6), min_size=1, max_size=12), st.integers(1, 3), st.booleans(), st.data())
+@given(
+    st.lists(st.integers(1, 6), min_size=1, max_size=12),
+    st.integers(1, 3),
+    st.booleans(),
+    st.data(),
+)
 def test_groups_stay_whole(lengths, ranks, shuffle, data):
     groups = np.arange(len(lengths)).repeat(lengths)
     cut = data.draw(st.integers(0, len(groups)))
@@ -194,7 +199,9 @@ def test_an_abandoned_pass_ends_its_threads_and_its_epoch():
 
 
 def test_any_part_of_a_batch_keeps_its_buffer(tmp_path):
-    table = kr.MappedTable.create(tmp_path, range(64), torch.arange(64.0)[:, None].expand(-1, 32768))
+    table = kr.MappedTable.create(
+        tmp_path, range(64), torch.arange(64.0)[:, None].expand(-1, 32768)
+    )
     loader = loader_of([64], joins=[kr.Join(table, on="row", name="wide")])
     kept = [batch["wide"][1, 5:7].numpy() for n, batch in enumerate(loader) if n % 8 == 0]
     assert np.array(kept).tolist() == [[row, row] for row in (1, 17, 33, 49)]

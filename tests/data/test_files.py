@@ -19,7 +19,11 @@ from keyrow.data.files.base import MAX_CELL_BYTES, MAX_COLUMNS
 from keyrow.ids import NULL_ID
 
 COLUMNS = {"user": kr.Id(keep_keys=True), "price": kr.Float(), "count": kr.Int()}
-DATA = {"user": ["Zoë", "007", "9007199254740993"], "price": [1.5, -0.25, 1234.5], "count": [3, 0, 12]}
+DATA = {
+    "user": ["Zoë", "007", "9007199254740993"],
+    "price": [1.5, -0.25, 1234.5],
+    "count": [3, 0, 12],
+}
 CLEAN = "user,price,count\nZoë,1.5,3\n007,-0.25,0\n9007199254740993,1234.5,12\n"
 HEADERLESS = CLEAN.partition("\n")[2]
 
@@ -28,7 +32,9 @@ def read(files, columns=COLUMNS, batch_size=100, **options):
     merged = {}
     for batch in kr.Loader(files, columns=columns, batch_size=batch_size, **options):
         for name, values in batch.items():
-            merged.setdefault(name, []).extend(values if isinstance(values, list) else values.tolist())
+            merged.setdefault(name, []).extend(
+                values if isinstance(values, list) else values.tolist()
+            )
     return merged
 
 
@@ -45,7 +51,9 @@ TEXTS = {
     "clean": CLEAN,
     **{repr(mark): CLEAN.replace(",", mark) for mark in (";", "\t", "|", "::", " , ")},
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
-    "quoted decimal commas": CLEAN.replace("1.5", '"1,5"').replace("-0.25", '"-0,25"').replace("1234.5", '"1.234,5"'),
+    "quoted decimal commas": CLEAN.replace("1.5", '"1,5"')
+    .replace("-0.25", '"-0,25"')
+    .replace("1234.5", '"1.234,5"'),
     "thousands": CLEAN.replace("1234.5", '"1,234.5"'),
     **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "latin-1")},
     "crlf": CLEAN.replace("\n", "\r\n"),
@@ -141,7 +149,11 @@ def test_folders_give_their_files_in_natural_order_with_their_partitions(tmp_pat
         (pa.array([True, False]), kr.Float(), [1, 0]),
         (pa.array([1500, -1], pa.timestamp("ms", "Asia/Tokyo")), kr.Int(), [1, -1]),
         (pa.array([datetime.date(1970, 1, 2)]), kr.Int(), [86_400]),
-        (pa.array([[1], [2, None, 3], None], pa.large_list(pa.uint32())), kr.IdList(), [[1], [2, 3], []]),
+        (
+            pa.array([[1], [2, None, 3], None], pa.large_list(pa.uint32())),
+            kr.IdList(),
+            [[1], [2, 3], []],
+        ),
         (pa.array([[0], [1, 2, 3], [4]])[1:], kr.IdList(max_length=2), [[2, 3], [4]]),
         (pa.array([[1, 2], [3, 4]], pa.list_(pa.float64(), 2))[1:], kr.FloatList(2), [[3, 4]]),
     ],
@@ -154,7 +166,11 @@ def test_typed_columns(tmp_path, array, kind, expected):
 @pytest.mark.parametrize(
     ("cells", "kind", "expected"),
     [
-        (['"[1, 2]"', "[]", "", "[3 4]", "\"['5', None]\""], kr.IdList(), [[1, 2], [], [], [3, 4], [5]]),
+        (
+            ['"[1, 2]"', "[]", "", "[3 4]", "\"['5', None]\""],
+            kr.IdList(),
+            [[1, 2], [], [], [3, 4], [5]],
+        ),
         (["1| 2||3", "4"], kr.IdList(sep="|"), [[1, 2, 3], [4]]),
         (['"[1, 2.5]"', "3 4", "5|6"], kr.FloatList(2), [[1, 2.5], [3, 4], [5, 6]]),
         (["", "NA", "1e3"], kr.Float(fill=-1), [-1, -1, 1000]),

@@ -20,7 +20,9 @@ def one_batch(data, columns, *joins, **options):
 
 
 def plain(batch):
-    return {name: value if isinstance(value, list) else value.tolist() for name, value in batch.items()}
+    return {
+        name: value if isinstance(value, list) else value.tolist() for name, value in batch.items()
+    }
 
 
 def test_a_list_key_gives_bags_of_rows_and_of_the_mask(side):
@@ -32,7 +34,10 @@ def test_a_list_key_gives_bags_of_rows_and_of_the_mask(side):
 
 def test_drop_makes_batches_smaller_and_not_fewer(side):
     join = kr.Join(side, on="k", name="v", missing="drop")
-    data, columns = {"k": [10, 5, 6, 7, 30], "t": [[1], [2], [], [], [3, 4]]}, {"k": kr.Id(), "t": kr.IdList()}
+    data, columns = (
+        {"k": [10, 5, 6, 7, 30], "t": [[1], [2], [], [], [3, 4]]},
+        {"k": kr.Id(), "t": kr.IdList()},
+    )
     batches = map(plain, kr.Loader(data, columns=columns, batch_size=2, joins=[join]))
     assert [(b["k"], b["t"], b["v"]) for b in batches] == [
         ([10], [[1]], [[1]]),
@@ -47,8 +52,11 @@ def test_drop_takes_entries_out_of_a_list_and_all_that_runs_beside_it(side):
     batch = one_batch(data, columns, kr.Join(side, on="k", name="v", missing="drop"))
     assert batch["k"].weights.tolist() == [2]
     assert plain(batch) == {
-        **{"k": [[20], []], "k.keys": [[20], []], "other": [[1, 2], [3]]},
-        **{"v": [[[2]], []], "v.found": [[True], []]},
+        "k": [[20], []],
+        "k.keys": [[20], []],
+        "other": [[1, 2], [3]],
+        "v": [[[2]], []],
+        "v.found": [[True], []],
     }
 
 
@@ -61,7 +69,13 @@ def test_error_names_the_file_the_row_and_the_id(tmp_path, side):
 
 def test_an_unmatched_row_gets_the_null_id_an_empty_bag_or_zero():
     attributes = {"key": ["a"], "i": [4], "l": ["x|y"], "f": [0.5], "n": [9], "v": [[1.0, 2.0]]}
-    columns = {"i": kr.Id(), "l": kr.IdList(sep="|"), "f": kr.Float(), "n": kr.Int(), "v": kr.FloatList(2)}
+    columns = {
+        "i": kr.Id(),
+        "l": kr.IdList(sep="|"),
+        "f": kr.Float(),
+        "n": kr.Int(),
+        "v": kr.FloatList(2),
+    }
     join = kr.JoinFile(attributes, on="k", key="key", columns=columns)
     batch = plain(one_batch({"k": ["b", "a"]}, {"k": kr.Id()}, join))
     assert [batch[name] for name in columns] == [
@@ -109,7 +123,9 @@ def test_rows_for_another_device_are_read_once_each():
 
 def test_duplicate_side_keys_name_both_rows(tmp_path):
     (tmp_path / "side.csv").write_text("k,x\n1,0\n2,0\n\n1.0,0\n")
-    with pytest.raises(ValueError, match=r"side\.csv, row 3 \(line 5\), column 'k'.*duplicate.*row 1"):
+    with pytest.raises(
+        ValueError, match=r"side\.csv, row 3 \(line 5\), column 'k'.*duplicate.*row 1"
+    ):
         kr.JoinFile(tmp_path / "side.csv", on="k", columns={"x": kr.Float()})
 
 
@@ -126,7 +142,9 @@ def test_a_wrong_join_is_refused_before_any_batch(side, options, message):
     columns = {"k": kr.Id(), "f": kr.Float()}
     with pytest.raises(kr.KeyrowError, match=message):
         kr.Loader(
-            {"k": [1], "f": [1.0]}, columns=columns, batch_size=1,
+            {"k": [1], "f": [1.0]},
+            columns=columns,
+            batch_size=1,
             joins=[kr.Join(side, **{"on": "k", "name": "v"} | options)],
         )
 
@@ -136,7 +154,11 @@ def test_movielens_agrees_with_a_pandas_merge(real_data):
     batch = one_batch(
         folder / "ratings.csv",
         {"movieId": kr.Id(), "rating": kr.Float(), "timestamp": kr.Int()},
-        kr.JoinFile(folder / "movies.csv", on="movieId", columns={"genres": kr.IdList(sep="|", keep_keys=True)}),
+        kr.JoinFile(
+            folder / "movies.csv",
+            on="movieId",
+            columns={"genres": kr.IdList(sep="|", keep_keys=True)},
+        ),
         kr.JoinFile(folder / "links.csv", on="movieId", columns={"tmdbId": kr.Id()}),
     )
     merged = pd.read_csv(folder / "ratings.csv")
@@ -163,7 +185,9 @@ def test_open_bandit_agrees_with_a_pandas_merge(real_data):
 
 def test_semantic_ids_agree_with_a_pandas_merge(real_data):
     for path in (real_data / "minionerec-sid").glob("*.json"):
-        join = kr.JoinFile(path, on="key", columns={"codes": kr.IdList(column="value", keep_keys=True)})
+        join = kr.JoinFile(
+            path, on="key", columns={"codes": kr.IdList(column="value", keep_keys=True)}
+        )
         asked, items = pd.DataFrame({"key": ["7", "3000", "0"]}), json.loads(path.read_text())
         merged = asked.merge(pd.DataFrame(items.items(), columns=["key", "value"]), how="left")
         assert one_batch(asked, {"key": kr.Id()}, join)["codes.keys"] == merged["value"].tolist()

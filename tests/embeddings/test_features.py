@@ -33,7 +33,11 @@ def test_bags_come_in_every_form(device):
 
 @pytest.mark.parametrize("trained", [False, True])
 def test_a_transform_sees_each_distinct_row_once(device, tmp_path, trained):
-    table, linear, seen = table_of({1: [1, 0], 2: [0, 2]}, device, admit_after=5), nn.Linear(2, 3), []
+    table, linear, seen = (
+        table_of({1: [1, 0], 2: [0, 2]}, device, admit_after=5),
+        nn.Linear(2, 3),
+        [],
+    )
     linear.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].tolist()))
     source = table if trained else table.export(tmp_path)
     emb = kr.Embeddings({"x": kr.Feature(source, pool="mean", transform=linear)}).to(device)
@@ -51,7 +55,10 @@ def test_a_transform_sees_each_distinct_row_once(device, tmp_path, trained):
 
 def test_integer_rows_stay_exact(tmp_path):
     codes = kr.MappedTable.create(tmp_path, [1, 2], [[2**63 - 1], [-1]])
-    features = {"all": kr.Feature(codes, pool=None, column="x"), "x": kr.Feature(codes, pool="tile", length=2, keep="last")}
+    features = {
+        "all": kr.Feature(codes, pool=None, column="x"),
+        "x": kr.Feature(codes, pool="tile", length=2, keep="last"),
+    }
     out = kr.Embeddings(features).half()({"x": BAGS})
     assert out["all"].tolist() == [[[2**63 - 1], [-1], [2**63 - 1]], [[0]]]
     assert out["x"].tolist() == [[[-1], [2**63 - 1]], [[0], [0]]]
@@ -86,7 +93,9 @@ def test_a_model_trains_under_torch_compile():
             optimizer.step()
         return [contents(model.table), contents(model.emb.source_x)]
 
-    torch.testing.assert_close(train(lambda m: torch.compile(m, backend="aot_eager")), train(lambda m: m))
+    torch.testing.assert_close(
+        train(lambda m: torch.compile(m, backend="aot_eager")), train(lambda m: m)
+    )
 
 
 def changed_offsets():

@@ -16,7 +16,9 @@ IDS = torch.tensor([*EXTREME_IDS, 11, 12, 13, 14])
 
 
 def job(**limits):
-    table = kr.shard(kr.Table(2, seed=1, **{"capacity": 50, "ttl_steps": 9, "admit_after": 12} | limits))
+    table = kr.shard(
+        kr.Table(2, seed=1, **{"capacity": 50, "ttl_steps": 9, "admit_after": 12} | limits)
+    )
     return table, kr.optim.Adam(table, lr=0.1)
 
 
@@ -70,7 +72,9 @@ def test_a_chain_loads_on_any_number_of_ranks_and_carries_on(tmp_path, before, a
 
 def test_too_small_a_capacity_and_a_damaged_file_are_refused_on_every_rank(tmp_path):
     ranks.run(3, first_half, tmp_path)
-    assert all("raise capacity" in str(error) for error in ranks.outcomes(2, second_half, tmp_path, 5))
+    assert all(
+        "raise capacity" in str(error) for error in ranks.outcomes(2, second_half, tmp_path, 5)
+    )
     flip_byte(max(tmp_path.glob("*/rank-00001.safetensors")), -1)
     assert all("rank-00001" in str(error) for error in ranks.outcomes(3, second_half, tmp_path))
 
@@ -104,7 +108,9 @@ def test_a_save_that_fails_on_one_rank_fails_on_all(tmp_path):
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_rank_fails_the_others_and_fewer_ranks_carry_on(tmp_path, fault):
     ranks.run(2, warm_up, tmp_path / "warm")
-    outcomes = ranks.outcomes(3, save_until, tmp_path, fault, group_timeout=4, timeout=12, fresh=True)
+    outcomes = ranks.outcomes(
+        3, save_until, tmp_path, fault, group_timeout=4, timeout=12, fresh=True
+    )
     assert [type(outcomes[rank]) for rank in (0, 2)] == [RankError] * 2
     results = ranks.run(2, carry_on, tmp_path)
     assert [(extra, steps) for extra, _, steps in results] == [("first", 2)] * 2

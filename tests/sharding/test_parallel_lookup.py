@@ -21,7 +21,12 @@ def in_form(form, features):
     return {
         "ragged": bags,
         "nested": [own.to_nested() for own in bags],
-        "coo": [torch.sparse_coo_tensor(m.nonzero().t().flip(1), v[m].flip(0), (2, 3), check_invariants=True) for v, m in padded],
+        "coo": [
+            torch.sparse_coo_tensor(
+                m.nonzero().t().flip(1), v[m].flip(0), (2, 3), check_invariants=True
+            )
+            for v, m in padded
+        ],
         "sparse_fea": {"sparse_fea": (ids, lengths)},
         "ragged_ids": {"ragged_ids": ids.int(), "ragged_lens": lengths.int()},
     }[form]
@@ -34,8 +39,13 @@ def look_up(form, kind):
         optimizer = kr.optim.SGD(embedding, lr=1)
     else:
         module = nn.Embedding.from_pretrained(MATRIX[rank::size].clone(), False, sparse=True)
-        embedding, optimizer = module if kind == "module" else module.weight, torch.optim.SGD(module.parameters(), 1)
-    out = kr.embedding_parallel_lookup(embedding, in_form(form, bags_of(rank)), [5, "b"], True, outputs, 3)
+        embedding, optimizer = (
+            module if kind == "module" else module.weight,
+            torch.optim.SGD(module.parameters(), 1),
+        )
+    out = kr.embedding_parallel_lookup(
+        embedding, in_form(form, bags_of(rank)), [5, "b"], True, outputs, 3
+    )
     (outputs[5].sum() + 2 * outputs["b"].sum()).backward()
     optimizer.step()
     if kind == "table":
@@ -52,7 +62,9 @@ def test_every_form_matches_the_whole_matrix(form, kind):
         assert out == torch.cat(pooled, 1).tolist()
         ((pooled[0].sum() + 2 * pooled[1].sum()) / 3).backward()
     trained = {key: row for _, shard in results for key, row in shard.items()}
-    torch.testing.assert_close(torch.tensor([trained[key] for key in range(11)]), whole - whole.grad)
+    torch.testing.assert_close(
+        torch.tensor([trained[key] for key in range(11)]), whole - whole.grad
+    )
 
 
 def test_nothing_is_inserted_unless_training():

@@ -59,7 +59,10 @@ def train(optimizer, limits, find_unused=False):
     model = wrapped = kr.shard(Model(**limits))
     if size > 1:
         wrapped = DistributedDataParallel(model, find_unused_parameters=find_unused)
-    optimizers = getattr(kr.optim, optimizer)(model, lr=0.05), torch.optim.SGD(model.parameters(), 0.05)
+    optimizers = (
+        getattr(kr.optim, optimizer)(model, lr=0.05),
+        torch.optim.SGD(model.parameters(), 0.05),
+    )
     norms = []
     for step in range(4):
         with wrapped.no_sync() if size > 1 and step % 2 == 0 else contextlib.nullcontext():
@@ -113,7 +116,9 @@ def ids_of(rank, count, size=2):
 def mean_over_two_ranks():
     ids = [*ids_of(0, 2), *ids_of(1, 1)]
     table = kr.shard(table_of(dict(zip(ids, [2, 4, 12], strict=True))))
-    return len(table), kr.Embeddings({"f": kr.Feature(table, pool="mean")})({"f": torch.tensor([ids])})["f"].item()
+    return len(table), kr.Embeddings({"f": kr.Feature(table, pool="mean")})(
+        {"f": torch.tensor([ids])}
+    )["f"].item()
 
 
 def test_a_mean_counts_the_whole_bag():
@@ -132,12 +137,13 @@ def uneven_steps():
         if rank == 0:
             loss.backward()
         optimizer.step()
-    steps = table._storage.columns.get("adam_steps")
-    return [steps.gather(table._storage.index.find(torch.tensor(x).numpy())).flatten().tolist() for x in (ids, more)] if steps else None
+    state = table.state_dict()
+    return dict(zip(state["ids"].tolist(), state["adam_steps"].flatten().tolist(), strict=True))
 
 
 def test_ranks_without_ids_samples_rows_or_a_backward_keep_in_step():
-    assert ranks.run(2, uneven_steps) == [[[4] + [3] * 19, [0] * 20], None]
+    steps = dict(zip(ids_of(0, 40), [4] + [3] * 19 + [0] * 20, strict=True))
+    assert ranks.run(2, uneven_steps) == [steps, {}]
 
 
 def one_id_on_both():
@@ -180,7 +186,9 @@ def rows_from_before():
 
 def test_rows_move_to_their_owners_and_the_lowest_rank_wins():
     expected = {**{key: [0] for key in range(10)}, 10: [5], 11: [5], 12: [5]}
-    owned = [{key: row for key, row in expected.items() if key in ids_of(r, 99, 3)} for r in range(3)]
+    owned = [
+        {key: row for key, row in expected.items() if key in ids_of(r, 99, 3)} for r in range(3)
+    ]
     assert ranks.run(3, rows_from_before) == owned
 
 
@@ -229,10 +237,16 @@ def test_misuse_is_named_on_every_rank(kind, message):
 def metrics_of(scores, labels, sessions):
     own = slice(0, 0) if dist.get_rank() == 1 else slice(dist.get_rank() // 2, None, 2)
     given, group = (scores[own], labels[own]), dist.group.WORLD
-    return kr.metrics.auc(*given, group=group), kr.metrics.grouped_auc(*given, sessions[own], group=group)
+    return kr.metrics.auc(*given, group=group), kr.metrics.grouped_auc(
+        *given, sessions[own], group=group
+    )
 
 
 def test_metrics_cover_all_ranks():
-    scores, labels, sessions = torch.randint(20, (200,)), torch.randint(2, (200,)), torch.randint(9, (200,))
+    scores, labels, sessions = (
+        torch.randint(20, (200,)),
+        torch.randint(2, (200,)),
+        torch.randint(9, (200,)),
+    )
     expected = kr.metrics.auc(scores, labels), kr.metrics.grouped_auc(scores, labels, sessions)
     assert ranks.run(3, metrics_of, scores, labels, sessions) == [pytest.approx(expected)] * 3

@@ -60,7 +60,9 @@ def test_a_reused_slot_starts_clean(device):
 
 def test_admission_counts_occurrences_before_dedupe(device):
     table = kr.Table(1, init=1, admit_after=3, device=device)
-    assert (table(torch.tensor([1, 1, 1, 2, 2])) != 0).flatten().tolist() == [True] * 3 + [False] * 2
+    assert (table(torch.tensor([1, 1, 1, 2, 2])) != 0).flatten().tolist() == [True] * 3 + [
+        False
+    ] * 2
     assert table.stats()["waiting"] == 1
     assert table(torch.tensor([2])).item() != 0
 

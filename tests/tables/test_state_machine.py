@@ -32,7 +32,9 @@ class TableAndDict(RuleBasedStateMachine):
         self.pinned, self.pending = set(), False
 
     def build(self, seed):
-        limits = {name: getattr(self, name) for name in ("capacity", "evict", "admit_after", "ttl_steps")}
+        limits = {
+            name: getattr(self, name) for name in ("capacity", "evict", "admit_after", "ttl_steps")
+        }
         self.table = kr.Table(2, seed=seed, **limits)
         self.optimizer = kr.optim.Adam(self.table, lr=0.1)
 
@@ -96,7 +98,7 @@ class TableAndDict(RuleBasedStateMachine):
             rows = torch.randn(len(ids), 2)
             self.table.write(ids, rows)
             self.model.write(ids, rows)
-            self.waiting -= Counter({key: 10**6 for key in ids})
+            self.waiting -= Counter(dict.fromkeys(ids, 10**6))
             self.note_use(ids)
 
     @precondition(lambda self: not self.pending)

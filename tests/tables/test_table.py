@@ -44,10 +44,16 @@ def test_a_first_row_depends_on_seed_and_id_alone_on_every_device(device, init, 
 def test_first_rows_follow_their_specification_and_distribution():
     stream = splitmix64(7 ^ splitmix64(3))
     signed = [(splitmix64(stream + column) + 2**63) % 2**64 - 2**63 for column in range(2)]
-    assert kr.Table(2, init=1, seed=3)(torch.tensor([7])).tolist() == [[(n >> 39 | 1) / 2**24 for n in signed]]
-    uniform, normal = (kr.Table(50, init=init)(torch.arange(4000)) for init in (0.3, kr.Normal(0.3)))
+    assert kr.Table(2, init=1, seed=3)(torch.tensor([7])).tolist() == [
+        [(n >> 39 | 1) / 2**24 for n in signed]
+    ]
+    uniform, normal = (
+        kr.Table(50, init=init)(torch.arange(4000)) for init in (0.3, kr.Normal(0.3))
+    )
     assert uniform.abs().max() < 0.3
-    assert (uniform.std().item(), normal.std().item()) == pytest.approx((0.3 / 3**0.5, 0.3), rel=0.01)
+    assert (uniform.std().item(), normal.std().item()) == pytest.approx(
+        (0.3 / 3**0.5, 0.3), rel=0.01
+    )
 
 
 def test_tables_differ_and_manual_seed_reproduces_them():
@@ -106,7 +112,8 @@ def through_state_dict(table):
 
 
 @pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, lambda table: pickle.loads(pickle.dumps(table)), through_state_dict]
+    "duplicate",
+    [copy.deepcopy, lambda table: pickle.loads(pickle.dumps(table)), through_state_dict],
 )
 def test_a_duplicate_trains_on_like_its_original(device, duplicate):
     def train(table, batches):
@@ -116,7 +123,10 @@ def test_a_duplicate_trains_on_like_its_original(device, duplicate):
             optimizer.step()
         return contents(table), table.stats()["evictions"]
 
-    table, batches = kr.Table(2, capacity=5, admit_after=2, ttl_steps=3, device=device), torch.randint(12, (10, 4))
+    table, batches = (
+        kr.Table(2, capacity=5, admit_after=2, ttl_steps=3, device=device),
+        torch.randint(12, (10, 4)),
+    )
     train(table, batches[:5])
     twin = duplicate(table)
     assert train(twin, batches[5:]) == train(table, batches[5:])

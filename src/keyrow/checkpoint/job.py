@@ -62,12 +62,16 @@ class Job:
         own = self.dense()
         check_names("weights", own, saved)
         for name, value in own.items():
-            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-                if (shape := getattr(saved[name], "shape", None)) != value.shape:
-                    raise InvalidValueError(
-                        f"{name} has shape {tuple(value.shape)} in the model, but "
-                        f"{shape and tuple(shape)} in the checkpoint"
-                    )
+            shape = getattr(saved[name], "shape", None)
+            if (
+                isinstance(value, Tensor)
+                and not nn.parameter.is_lazy(value)
+                and shape != value.shape
+            ):
+                raise InvalidValueError(
+                    f"{name} has shape {tuple(value.shape)} in the model, but "
+                    f"{shape and tuple(shape)} in the checkpoint"
+                )
 
     def load_dense(self, saved: Mapping[str, Any]) -> None:
         with _without_tables():

@@ -38,7 +38,7 @@ class Checkpoint:
     @cached_property
     def contents(self) -> dict[str, Any]:
         """Each table's number of parts, what each optimizer trains, and the loader's state."""
-        return self.tree(manifest.SHARED, "contents")  # type: ignore[no-any-return]
+        return self.tree(manifest.SHARED, "contents")
 
     def open(self, save: manifest.Save, file: str) -> TensorReader:
         reader = save.open(self.folder, file)
@@ -74,7 +74,7 @@ class Part:
 
     @cached_property
     def header(self) -> dict[str, Any]:
-        return self._checkpoint.tree(self._file, self._prefix)  # type: ignore[no-any-return]
+        return self._checkpoint.tree(self._file, self._prefix)
 
     @cached_property
     def sides(self) -> dict[str, Tensor]:

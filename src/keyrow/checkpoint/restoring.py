@@ -59,7 +59,7 @@ def _dealt_anew(table: Table, parts: Sequence[Part], team: Team, keep_state: boo
     sources = parts[team.rank % common :: common]
 
     def owns(ids: Tensor) -> np.ndarray:
-        return owners_of(ids.reshape(-1).numpy(), team.size) == team.rank  # type: ignore[no-any-return]
+        return owners_of(ids.reshape(-1).numpy(), team.size) == team.rank
 
     header = _merged(
         [part.header for part in sources], [p.header for p in parts[team.rank :: team.size]]

@@ -14,7 +14,7 @@ from keyrow.tables.tensorfile import DTYPE_CODES, TensorReader
 
 
 def flatten(tree: Any, name: str) -> dict[str, Tensor]:
-    """The tensors of a tree, named by their paths, and its JSON as the bytes of the tensor `name`."""
+    """A tree's tensors, named by their paths, and its JSON as the bytes of the tensor `name`."""
     tensors: dict[str, Tensor] = {}
 
     def encode(value: Any, path: str) -> Any:

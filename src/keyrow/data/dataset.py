@@ -80,7 +80,7 @@ class Cursor:
     def _move_to(self, row: int) -> None:
         dataset = self._dataset
         if not self._chunk_start <= row < self._piece_stop:
-            at = bisect_right(dataset.piece_starts, row) - 1  # type: ignore[arg-type]
+            at = bisect_right(dataset.piece_starts, row) - 1
             number, piece = dataset.pieces[at]
             self._file = dataset.files[number]
             self._chunks = self._file.read(piece)

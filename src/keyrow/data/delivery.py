@@ -1,5 +1,6 @@
 """Turn decoded rows into a batch of tensors, on the host or on a device."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ class Delivery:
         return {name: self._convert(column) for name, column in rows.items()}
 
     def hand_over(self, prepared: Any) -> Batch:
-        return prepared  # type: ignore[no-any-return]
+        return prepared
 
     def _send(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device)
@@ -41,7 +42,7 @@ class Delivery:
         values = self._convert(column.values)
         if isinstance(values, list):
             bounds = column.offsets.tolist()
-            return [values[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]
+            return [values[start:stop] for start, stop in pairwise(bounds)]
         weights = None if column.weights is None else self._convert(column.weights)
         return Ragged._trusted(values, self._convert(column.offsets), weights)
 
@@ -64,7 +65,7 @@ class CudaDelivery(Delivery):
         for column in batch.values():
             for tensor in () if isinstance(column, list) else _pytree.tree_leaves(column):
                 tensor.record_stream(stream)
-        return batch  # type: ignore[no-any-return]
+        return batch
 
     def _send(self, tensor: Tensor) -> Tensor:
         sent = send(tensor, self._device)

@@ -16,7 +16,8 @@ from keyrow.data.rows import offsets_of
 
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray, pa.ListViewArray)
 _BRACKETED = r"(?s)^\[([^\[\]]*|\s*['\"].*)\]$"
-_NULL_WORDS = pa.array(["", "null", "None", "nan", "NaN"])
+_ONLY_NUMBERS = r"^[-+.eE0-9\s]*$"
+_NULL_WORDS = ["", "null", "None", "nan", "NaN"]
 # Without a `sep`, any of these in a cell shows that it was meant as a list.
 _USUAL_SEPARATORS = "|,;"
 
@@ -91,11 +92,11 @@ def _split_bracketed(cells: Any, sep: str | None) -> tuple[Any, np.ndarray]:
     commas = pc.match_substring(inner, ",")
     if not pc.all(commas).as_py():
         # NumPy prints its arrays with spaces alone.
-        numeric = pc.match_substring_regex(inner, r"^[-+.eE0-9\s]*$")
+        numeric = pc.match_substring_regex(inner, _ONLY_NUMBERS)
         spaced = pc.and_not(pc.or_(numeric, sep == " "), commas)
         inner = pc.if_else(spaced, pc.replace_substring_regex(inner, r"\s+", ","), inner)
     entries, offsets = _split_bare(inner, ",")
-    return pc.if_else(pc.is_in(entries, _NULL_WORDS), None, entries), offsets
+    return pc.if_else(pc.is_in(entries, pa.array(_NULL_WORDS)), None, entries), offsets
 
 
 def _quoted_list(cell: str, sep: str | None, row: int) -> list[str | None]:
@@ -110,7 +111,10 @@ def _quoted_list(cell: str, sep: str | None, row: int) -> list[str | None]:
         except (ValueError, SyntaxError, RecursionError, MemoryError):
             if cell[1:].lstrip()[0] in "'\"":
                 raise CellError(row, f"{cell[:60]!r} is not a well-formed list") from None
-            values = [entry.strip() for entry in cell[1:-1].replace(sep or ",", ",").split(",")]
+            inner = cell[1:-1].replace(sep or ",", ",") if sep != " " else cell[1:-1]
+            spaced_only = "," not in inner and (sep == " " or re.match(_ONLY_NUMBERS, inner))
+            entries = (entry.strip() for entry in inner.split(None if spaced_only else ","))
+            values = [None if entry in _NULL_WORDS else entry for entry in entries]
     if not isinstance(values, list) or any(isinstance(v, list | dict | tuple) for v in values):
         raise CellError(row, f"{cell[:60]!r} is not a flat list")
     return [None if value is None or value != value else str(value) for value in values]
@@ -120,7 +124,7 @@ _QUOTED_THEN_SPACE = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?"""
 
 
 def _refuse_elided(cells: Any) -> None:
-    elided = (
+    elided: Any = (
         mask_of(pc.match_substring_regex(cells, r"[\s,]\.\.\.[\s,]")) if holds(cells, ".") else []
     )
     if np.any(elided):

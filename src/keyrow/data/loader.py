@@ -235,7 +235,7 @@ def _checked_joins(joins: Any) -> list[BaseJoin]:
     for join in joins:
         if not isinstance(join, BaseJoin):
             raise InvalidTypeError(f"joins must be a list of Join and JoinFile, not hold {join!r}")
-    return joins  # type: ignore[no-any-return]
+    return joins
 
 
 def _grouping(group_by: str | None, columns: Mapping[str, ColumnType]) -> Schema | None:

@@ -186,7 +186,9 @@ def _parse(cells: Any, notation: Notation, kind: Any, parse_cell: Callable[..., 
     """Try the spellings that Arrow parses at speed, and only then go cell by cell."""
     decimal = notation.decimal
     if decimal is None and holds(cells, ".," if notation.continental else ","):
-        decimal = evident_decimal(cells) or _refuse_ambiguous(cells, notation)
+        decimal = evident_decimal(cells)
+        if decimal is None:
+            _refuse_ambiguous(cells, notation)
     simple = cells
     if decimal == ",":
         simple = None if holds(cells, ".") else pc.replace_substring(cells, ",", ".")

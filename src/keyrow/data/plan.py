@@ -7,6 +7,7 @@ them. So any batch can be reached without reading the windows before it.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +76,7 @@ class RowPlan:
             stop = end if dealing.shuffle and last == self.count else bounds[last]
             ranges = line.ranges(bounds[first], stop)
             cuts = (bounds[first : last + 1] - bounds[first]).tolist()
-            window = Window(ranges, None, list(zip(cuts, cuts[1:], strict=False)))
+            window = Window(ranges, None, list(pairwise(cuts)))
             if dealing.shuffle:
                 window = self._shuffled(window, dealing.random(epoch, 1 + dealing.rank, first))
             wanted = slice(max(batches.start - first, 0), batches.stop - first)

@@ -155,7 +155,7 @@ class Cache:
             )
         if keys is not None and len(keys := original_keys(keys)) != len(ids):
             raise InvalidValueError(f"there are {len(ids)} ids, but {len(keys)} keys")
-        return keys if self._needs_keys else None  # type: ignore[no-any-return]
+        return keys if self._needs_keys else None
 
     def _prefetch(self, ids: np.ndarray, keys: np.ndarray | None) -> None:
         with self._fetcher.open_ledger() as ledger:

@@ -86,8 +86,8 @@ class _Publication:
         for ids in self._batches(self._written) if source.dtype.is_floating_point else ():
             if (bad := ~np.isfinite(self._rows(ids)).all(axis=1)).any():
                 raise InvalidValueError(
-                    f"the row of id {ids[bad.argmax()]} is not finite as {self._payloads[0].dtype}, "
-                    "and a cache would take it for malformed; nothing was written"
+                    f"the row of id {ids[bad.argmax()]} is not finite in the payload's dtype, and "
+                    "a cache would take it for malformed; nothing was written"
                 )
 
     def write(self, progress: Callable[[int, int], None] | None) -> None:
@@ -95,7 +95,7 @@ class _Publication:
         done, total = 0, len(self._written) + len(self._deleted)
         for writing, all_ids in (True, self._written), (False, self._deleted):
             for ids in self._batches(all_ids):
-                keys = self._keys and self._keys.of(ids)
+                keys = self._keys.of(ids) if self._keys else None
                 blocks = np.split(self._rows(ids), borders, axis=1)
                 for part, address, block in zip(
                     self._payloads, self._addresses, blocks, strict=True
@@ -158,7 +158,7 @@ class _KeyBook:
                 )
 
     def of(self, ids: np.ndarray) -> np.ndarray:
-        return self._keys[self._index.find(ids)]  # type: ignore[no-any-return]
+        return self._keys[self._index.find(ids)]
 
 
 def _changes(

@@ -34,7 +34,7 @@ class Cluster:
     def __init__(self, url: Url, client_id: str | None) -> None:
         self._url, self._client_id = url, client_id
         self._members: dict[tuple[str, int] | None, _Member] = {}
-        self._seed = self._member(url.endpoint)
+        self._seed, *_ = map(self._member, [url.endpoint, *url.known_nodes])
         self._owners: list[_Member | None] = []
         self._outdated = True
 
@@ -159,6 +159,7 @@ class Cluster:
             owners[first : last + 1] = members[:1] * (last + 1 - first)
             current.update(members)
         self._members = {member.node.endpoint: member for member in current}
+        self._url.known_nodes = list(self._members)
         return owners
 
     def _named_by(self, informant: _Member, host: str, port: int) -> _Member:

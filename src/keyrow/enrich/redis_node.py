@@ -47,6 +47,8 @@ class Url:
         self.scheme = urlsplit(url).scheme
         self.endpoint = None if self.scheme == "unix" else (unopened.host, unopened.port)
         self.database = unopened.db
+        # A cluster's nodes as last learnt, so that reconnecting does not depend on the first.
+        self.known_nodes: list[tuple[str, int] | None] = []
 
     def describe(self, endpoint: tuple[str, int] | None) -> str:
         if endpoint is None:
@@ -181,7 +183,7 @@ def _time_left(deadline: float) -> float:
 
 def _pack(commands: Sequence[Command]) -> bytes:
     try:
-        return b"".join(map(hiredis.pack_command, commands))
+        return b"".join(map(hiredis.pack_command, commands))  # type: ignore[arg-type]
     except UnicodeEncodeError:
         return _pack(
             [tuple(key_bytes(a) if isinstance(a, str) else a for a in c) for c in commands]

@@ -22,7 +22,7 @@ def floats(value: Any, name: str, dims: int | None = None) -> Tensor:
         raise InvalidTypeError(
             f"{name} must be float64, float32, float16 or bfloat16, not {value.dtype}"
         )
-    return value.to(torch.promote_types(value.dtype, torch.float32))  # type: ignore[no-any-return]
+    return value.to(torch.promote_types(value.dtype, torch.float32))
 
 
 def integers(value: Any, name: str) -> Tensor:
@@ -30,7 +30,7 @@ def integers(value: Any, name: str) -> Tensor:
     _check_dense(value, name, 1)
     if value.dtype not in (torch.int32, torch.int64):
         raise InvalidTypeError(f"{name} must be int32 or int64, not {value.dtype}")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def size(value: Any, name: str, least: int = 0) -> int:
@@ -41,7 +41,7 @@ def size(value: Any, name: str, least: int = 0) -> int:
         value = value.__index__()
     if not torch.compiler.is_compiling() and not least <= value <= _MOST_GROUPS:
         raise InvalidValueError(f"{name} must be from {least} to {_MOST_GROUPS:,}, not {value}")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def parallel(**tensors: Tensor | None) -> None:

@@ -25,7 +25,7 @@ def unique(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     >>> [part.tolist() for part in unique(torch.tensor([9, 3, 9]))]
     [[9, 3], [0, 1, 0], [2, 1]]
     """
-    return _unique(checks.integers(ids, "ids"))  # type: ignore[no-any-return]
+    return _unique(checks.integers(ids, "ids"))
 
 
 @public(f"(Tensor ids, int max_partition_num, int world_size) {_THREE}")
@@ -41,7 +41,7 @@ def ids_partition(
     """
     partitions = checks.size(max_partition_num, "max_partition_num", 1)
     ranks = checks.size(world_size, "world_size", 1)
-    return _partition(checks.integers(ids, "ids"), partitions, ranks)  # type: ignore[no-any-return]
+    return _partition(checks.integers(ids, "ids"), partitions, ranks)
 
 
 def ids_encode(ids_list: Sequence[Tensor], table_ids: Tensor | Sequence[int]) -> Tensor:
@@ -65,7 +65,7 @@ def _ids_encode(ids_list: Sequence[Tensor], table_ids: Any) -> Tensor:
         raise InvalidValueError(
             f"ids_list has length {len(parts)}, but table_ids has length {offsets.shape[0]}"
         )
-    return _encode(parts, offsets)  # type: ignore[no-any-return]
+    return _encode(parts, offsets)
 
 
 @public("(Tensor[] offsets) -> Tensor")
@@ -75,7 +75,7 @@ def merge_offsets(offsets: Sequence[Tensor]) -> Tensor:
     >>> merge_offsets([torch.tensor([0, 2, 5, 7]), torch.tensor([0, 3, 6])]).tolist()
     [0, 2, 5, 7, 10, 13]
     """
-    return _merge(_tensors(offsets, "offsets"))  # type: ignore[no-any-return]
+    return _merge(_tensors(offsets, "offsets"))
 
 
 @public("(Tensor lengths, SymInt? output_size=None) -> Tensor")
@@ -86,7 +86,7 @@ def jagged_segment_ids(lengths: Tensor, output_size: int | None = None) -> Tenso
     [0, 0, 2, 2, 2]
     """
     size = None if output_size is None else checks.size(output_size, "output_size")
-    return _segment_ids(checks.integers(lengths, "lengths"), size)  # type: ignore[no-any-return]
+    return _segment_ids(checks.integers(lengths, "lengths"), size)
 
 
 def _tensors(given: Any, name: str) -> list[Tensor]:

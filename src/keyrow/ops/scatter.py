@@ -105,7 +105,7 @@ def _scatter(
     def reduced(step: str, start: float, of: Tensor = rows, **operands: Tensor) -> Tensor:
         result = runner.empty(count, of.shape[1], of.dtype, of.device).fill_(start)
         groups.run(step, rows=of, first=result, **operands)
-        return result  # type: ignore[no-any-return]
+        return result
 
     if reduction == "sum":
         return reduced("sum", 0), rows.new_empty(0)
@@ -157,7 +157,7 @@ def _scatter_backward(
         means = gradient.new_zeros(count, gradient.shape[1])
         groups.run("dot", rows=rows, others=gradient, first=means)
         groups.run("centre", rows=rows, others=gradient, first=means, out=out)
-    return out  # type: ignore[no-any-return]
+    return out
 
 
 def _sizes(index: Tensor, count: int) -> Tensor:

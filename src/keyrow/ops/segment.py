@@ -2,7 +2,7 @@
 
 With entries e = `unique_emb[reverse_indices]` and weights w (1 if None), the combiners are "sum"
 Σwe, "mean" Σwe / count, "weighted_mean" Σwe / Σw, "sqrtn" Σwe / √Σw², and "max" of we. An empty
-segment, and a divisor of zero, give zeros. With the kernels, results are the same bits on every run.
+segment, and a divisor of zero, give zeros. The kernels give the same bits on every run.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,6 +21,7 @@ from keyrow.pooling.distinct import sorted_by_group
 from keyrow.pooling.jobs import Block, Pooling
 
 _ENTRIES = "Tensor unique_emb, Tensor? weight, Tensor reverse_indices"
+_SEGMENTS = "Tensor segment_ids, SymInt num_segments"
 _BACKEND = '*, str backend="auto") -> Tensor'
 
 
@@ -87,7 +88,7 @@ def _ragged_embedding_segment_reduce(
         )
     if engine := checks.engine_name(backend, rows.device):
         out = _pool(rows, weights, picks, offsets, combiner, bs, tile_len, engine)
-        return out.to(unique_emb.dtype)  # type: ignore[no-any-return]
+        return out.to(unique_emb.dtype)
     entries = rows.index_select(0, checks.in_range(picks, rows.shape[0], "reverse_indices"))
     offsets = _valid_offsets(offsets, picks.shape[0])
     if combiner == "tile":
@@ -96,7 +97,7 @@ def _ragged_embedding_segment_reduce(
     return reference.pool(entries, weights, segments, count, combiner).to(unique_emb.dtype)
 
 
-@public(f"({_ENTRIES}, Tensor segment_ids, SymInt num_segments, str combiner, {_BACKEND}")
+@public(f"({_ENTRIES}, {_SEGMENTS}, str combiner, {_BACKEND}")
 def sparse_embedding_segment_reduce(
     unique_emb: Tensor,
     weight: Tensor | None,
@@ -127,12 +128,10 @@ def sparse_embedding_segment_reduce(
         out = _pool(rows, weights, picks.index_select(0, order), offsets, combiner, [], [], engine)
     else:
         out = reference.pool(rows.index_select(0, picks), weights, segments, count, combiner)
-    return out.to(unique_emb.dtype)  # type: ignore[no-any-return]
+    return out.to(unique_emb.dtype)
 
 
-@public(
-    f"(Tensor data, Tensor? weight, Tensor indices, Tensor segment_ids, SymInt num_segments, {_BACKEND}"
-)
+@public(f"(Tensor data, Tensor? weight, Tensor indices, {_SEGMENTS}, {_BACKEND}")
 def segment_sum_sparse(
     data: Tensor,
     weight: Tensor | None,
@@ -153,7 +152,7 @@ def segment_sum_sparse(
     )
 
 
-@public(f"(Tensor data, Tensor? weight, Tensor segment_ids, SymInt num_segments, {_BACKEND}")
+@public(f"(Tensor data, Tensor? weight, {_SEGMENTS}, {_BACKEND}")
 def weight_norm_sparse(
     data: Tensor,
     weight: Tensor | None,
@@ -254,7 +253,7 @@ def _pool(rows: Tensor, *arguments: Any) -> Tensor:
     (pooling, _), engine = _plan(rows, *arguments[:-1]), engine_named(arguments[-1])
     out = engine.empty(pooling.bags.count, pooling.width, rows.dtype, rows.device)
     engine.pool([Block(pooling, out)])
-    return out  # type: ignore[no-any-return]
+    return out
 
 
 @opaque(

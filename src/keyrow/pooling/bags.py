@@ -88,7 +88,7 @@ def checked_offsets(offsets: Tensor, entries: int, name: str) -> np.ndarray:
 
 
 def parse(value: Any, name: str) -> tuple[Tensor, Bags]:
-    """The flat host ids and the bags of a `Ragged`, a jagged tensor, or a `(B,)` or `(B, L)` one."""
+    """The flat host ids and the bags of a `Ragged`, or of a jagged, `(B,)` or `(B, L)` tensor."""
     if isinstance(value, Tensor) and not value.is_nested:
         shape = value.shape
         if len(shape) == 1:

@@ -18,7 +18,7 @@ def distinct_all(arrays: Sequence[np.ndarray]) -> list[tuple[np.ndarray, np.ndar
     jobs, table = [], address_of(scratch)
     for ids, size, outputs in zip(arrays, places, results, strict=True):
         work = len(ids), max(len(ids), 1), address_of(ids), table, size
-        jobs.append((*work, *map(address_of, outputs), 0))
+        jobs.append((*work, address_of(outputs[0]), address_of(outputs[1]), 0))
         table += 4 * size
     counts = kernels.dedupe.launch(jobs)
     return [(ids[:count], reverse) for (ids, reverse), count in zip(results, counts, strict=True)]

@@ -111,7 +111,7 @@ class Groups:
             first if operand is None else operand for operand in (rows, others, first, second, out)
         ]
         if step not in REDUCING:
-            grid = (-(-size * width // _TILE),)
+            grid = _grid([0], size * width, _TILE)
             _launch(
                 scatter.spread,
                 grid,
@@ -163,7 +163,7 @@ def _grid(
 
 
 def _launch(
-    kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any
+    kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any, **constants: Any
 ) -> None:
     if all(grid):
         with torch.cuda.device_of(first):

@@ -71,6 +71,7 @@ def prepare(requests: Sequence[Request], ranks: int) -> tuple[list[Ask], np.ndar
         (table, _, bags, *_), ask = requests[number], asks[number]
         ask.ids, ask.tallies = dealt.ids, dealt.lengths
         if ask.style == ROWS:
+            assert ask.reverse is not None
             ask.reverse = dealt.places.take(ask.reverse)
             if counts_occurrences(table):
                 ask.tallies = np.bincount(ask.reverse, minlength=len(dealt.ids)).astype(np.int32)

@@ -37,8 +37,8 @@ def embedding_parallel_lookup(
         embedding: A `Table`, or this rank's shard of a static matrix, in which id i is row
             i // W of rank i % W. A shard's gradient is exchanged in backward and divided by W,
             so keep it out of DDP.
-        lookup_indices: N `Ragged`, sparse COO or jagged nested tensors; or all features one after
-            another, as `{"sparse_fea": (ids, lengths)}` or `{"ragged_ids": ..., "ragged_lens": ...}`.
+        lookup_indices: N `Ragged`, sparse COO or jagged nested tensors; or all features end to
+            end, as `{"sparse_fea": (ids, lengths)}` or `{"ragged_ids": ..., "ragged_lens": ...}`.
         output_ids: For each feature, its key in `output_tensors`.
         is_training: Whether a `Table` inserts new ids and takes a gradient.
         output_tensors: Receives each feature's `(B, D)` view of the result.
@@ -52,7 +52,7 @@ def embedding_parallel_lookup(
     """
     if torch.compiler.is_compiling():
         arguments = embedding, lookup_indices, output_ids, is_training, output_tensors, batch_size
-        return torch.compiler.disable(embedding_parallel_lookup)(*arguments, group=group)  # type: ignore[no-any-return]
+        return torch.compiler.disable(embedding_parallel_lookup)(*arguments, group=group)
     refuse_during_backward()
     is_training = flag(is_training, "is_training")
     features = _features(lookup_indices, len(output_ids), batch_size)
@@ -71,9 +71,9 @@ def embedding_parallel_lookup(
 def _plan_in_table(
     table: Table, features: list[tuple[Tensor, Bags]], is_training: bool, group: Any
 ) -> list[Any]:
-    if group is not None and Team(group).size > 1:
-        if not table._shard or table._shard.router is not router_for(Team(group))[0]:
-            raise InvalidValueError("the table is not sharded over group; call shard(table, group)")
+    team, own_router = Team(group), table._shard and table._shard.router
+    if team.size > 1 and own_router is not router_for(team)[0]:
+        raise InvalidValueError("the table is not sharded over group; call shard(table, group)")
     was_training, table.training = table.training, is_training
     try:
         return plan([Request(table, ids, bags, SUM) for ids, bags in features])

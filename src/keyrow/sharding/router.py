@@ -179,8 +179,8 @@ class Router:
                 if tell_found and service.style == ROWS:
                     mask = torch.from_numpy(service.pooling.slots >= 0)
                     parts[(_FOUND + 1) * service.request + _FOUND] = mask.to(device, torch.float32)
-            sizes = [_answer_words(each, widths, tell_found) for each in (asked, shapes)]
-            words, starts = self.wire.exchange(parts, *sizes, device)
+            sent, received = (_answer_words(each, widths, tell_found) for each in (asked, shapes))
+            words, starts = self.wire.exchange(parts, sent, received, device)
             for request in np.flatnonzero(widths).tolist():
                 first, count, width = (_FOUND + 1) * request, counts[request], int(widths[request])
                 rows[request] = words.as_strided(

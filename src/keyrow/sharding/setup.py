@@ -124,7 +124,7 @@ def _refuse_differences(descriptions: list[dict[str, dict[str, Any]]]) -> None:
 
 
 def _move_to_owners(table: Table, router: Router, most_rows: int) -> None:
-    """Fill new storage from one rank after another, a piece at a time; the first row of an id stays."""
+    """Fill new storage from one rank after another, in pieces. An id's first row stays."""
     team, old = router.team, table._storage
     columns = {name: column_on(table.device, c.width) for name, c in old.columns.items()}
     new = Storage(columns, **table._limits)
@@ -147,7 +147,7 @@ def _move_to_owners(table: Table, router: Router, most_rows: int) -> None:
         flat = ids.numpy().view(np.int64).ravel()
         unseen = new.index.find(flat) < 0
         places = np.full(len(flat), -1, np.int32)
-        places[unseen] = new.write(flat[unseen], values[0][unseen])
+        places[unseen] = new.write(flat[unseen], values[0][torch.from_numpy(unseen)])
         for column, rows in zip(columns.values(), values, strict=True):
             column.scatter(places, rows)
     if any(team.gather(new.evictions)):

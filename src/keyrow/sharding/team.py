@@ -22,7 +22,7 @@ class Team:
                 "group must be a process group that this rank is in, such as "
                 f"torch.distributed.group.WORLD, not {group!r}"
             )
-        self.group = group
+        self.group: Any = group
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
 
     @classmethod

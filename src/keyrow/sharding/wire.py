@@ -100,9 +100,15 @@ class Wire:
         ordered = [arrived[rank * len(filled) + k] for k in range(len(filled)) for rank in ranks]
         return torch.cat([nothing, *ordered]), (totals.cumsum() - totals).tolist()
 
-    def _all_to_all(self, inbox: Tensor, outbox: Tensor, *splits: list[int]) -> None:
+    def _all_to_all(
+        self,
+        inbox: Tensor,
+        outbox: Tensor,
+        arriving: list[int] | None = None,
+        leaving: list[int] | None = None,
+    ) -> None:
         with peer_errors():
-            dist.all_to_all_single(inbox, outbox, *splits, group=self._team.group)
+            dist.all_to_all_single(inbox, outbox, arriving, leaving, group=self._team.group)
 
 
 def _places_in(box: Tensor, sizes: np.ndarray) -> np.ndarray:

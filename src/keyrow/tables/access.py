@@ -1,7 +1,7 @@
 """The lock that lets threads read tables together, or one thread change them.
 
 Growth moves a table's memory, so a kernel must not read while another thread inserts. One lock for
-all tables costs the same for a step of 26 tables as for one, and cannot be taken in the wrong order.
+all tables costs a step the same however many it has, and cannot be taken in the wrong order.
 """
 
 import os

@@ -33,6 +33,6 @@ class Admission:
         return placement._replace(missing=len(positions)), positions, seats[ready]
 
     def settle(self, placement: Placement, positions: np.ndarray, seats: np.ndarray) -> None:
-        """Free the seats of the ids that got a row. One that a full table refused keeps its count."""
+        """Free the seats of the ids that got a row. Those that were refused keep their counts."""
         self.room.release(self.room.index.erase(seats[placement.slots[positions] >= 0]))
         evict_all([self.room])

@@ -78,7 +78,7 @@ def pool(outputs: Sequence[Sequence[Pooling]]) -> tuple[Tensor, ...]:
                 pooling.rows if lookup is None else lookup.learning and lookup.table._anchor
             )
             inputs.append(pooling.bags.weights)
-    return _Pool.apply(outputs, *inputs)  # type: ignore[no-any-return]
+    return _Pool.apply(outputs, *inputs)
 
 
 def pooling_over(lookup: Lookup, bags: Bags, mode: int) -> Pooling:
@@ -161,7 +161,7 @@ def takes_gradient(table: "Table") -> bool:
     if torch.autograd._is_checkpoint_valid():  # a plain backward, of the whole graph
         return True
     try:
-        return torch._C._will_engine_execute_node(get_gradient_edge(table._anchor).node)  # type: ignore[attr-defined, no-any-return]
+        return torch._C._will_engine_execute_node(get_gradient_edge(table._anchor).node)
     except RuntimeError:  # it is an input of `autograd.grad`, which accumulates nothing
         return False
 

@@ -21,18 +21,19 @@ class Source(Protocol):
         """The dtype of the rows that `read` gives."""
 
     def read(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Rows `(N, dim)`, zeros where an id is not found, and the bool mask `(N,)` of the found."""
+        """Rows `(N, dim)`, zeros where an id is not found, and a bool mask `(N,)` of the found."""
 
 
 def checked_rows(
     source: Source, answer: tuple[torch.Tensor, torch.Tensor], count: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """What a source answered for `count` ids. It may be a user's class, and kernels will read it."""
+    """A source's answer for `count` ids. It may be a user's class, and kernels will read it."""
     rows, found = answer
     if rows.shape != (count, source.dim) or found.shape != (count,) or found.dtype != torch.bool:
         raise InvalidValueError(
-            f"{type(source).__name__}.read must give rows of shape {(count, source.dim)} and a bool "
-            f"mask of shape {(count,)}, not {tuple(rows.shape)} and {found.dtype} {tuple(found.shape)}"
+            f"{type(source).__name__}.read must give rows of shape {(count, source.dim)} and "
+            f"a bool mask of shape {(count,)}, not {tuple(rows.shape)} and "
+            f"{found.dtype} {tuple(found.shape)}"
         )
     return rows, found
 

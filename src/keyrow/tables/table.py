@@ -116,7 +116,7 @@ class Table(nn.Module):
         return self._look_up(ids)
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """A copy of the rows `(N, dim)`, zeros where not found, and the mask `(N,)` of the found."""
+        """A copy of the rows `(N, dim)`, zeros where not found, and the mask of the found."""
         flat = id_tensor(ids).numpy()
         with access.reading:
             slots = self._storage.index.find(flat)
@@ -219,7 +219,7 @@ class Table(nn.Module):
         if device != self.device:
             with access.changing:
                 self._storage.move_to(device)
-        return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+        return super()._apply(fn, recurse)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -246,7 +246,7 @@ class Table(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         if self._shard:
             raise UsageError("a sharded table cannot be copied or pickled; use keyrow.save")
-        state = dict(super().__getstate__(), _optimizer=None, _pending=[])
+        state: dict[str, Any] = dict(super().__getstate__(), _optimizer=None, _pending=[])
         with access.reading:
             state["_storage"] = snapshot.to_tensors(self)
         if self._admission:
@@ -293,4 +293,4 @@ def _checked_rows(rows: Any, shape: tuple[int, int]) -> Tensor:
         raise InvalidValueError(
             f"rows must have shape {shape}, a row for each id, not {tuple(rows.shape)}"
         )
-    return rows  # type: ignore[no-any-return]
+    return rows

@@ -47,7 +47,7 @@ class Recommender(nn.Module):
         self.head = nn.Sequential(nn.Linear(width, 64), nn.ReLU(), nn.Linear(64, 2)).to(device)
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
-        return self.head(torch.cat([self.embeddings(batch).concat(), batch["content"]], dim=1))  # type: ignore[no-any-return]
+        return self.head(torch.cat([self.embeddings(batch).concat(), batch["content"]], dim=1))
 
 
 def run(settings: Settings) -> dict[str, Any] | None:

@@ -15,7 +15,7 @@ from keyrow.errors import InvalidTypeError, InvalidValueError
 
 __all__ = ["Csv", "locate", "open_file"]
 
-_COLUMNAR = {"Parquet": ParquetFile, "ORC": OrcFile, "Arrow": ArrowFile}
+_COLUMNAR: dict[str, Any] = {"Parquet": ParquetFile, "ORC": OrcFile, "Arrow": ArrowFile}
 _FORMAT_OF_MAGIC = {
     b"PAR1": "Parquet",
     b"ARROW1": "Arrow",

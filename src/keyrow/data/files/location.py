@@ -162,7 +162,8 @@ def _find_local(name: str) -> list[Location]:
 
 def _find_remote(uri: str, label: str) -> list[Location]:
     if "*" not in uri:
-        return _expand(*fs.FileSystem.from_uri(uri), label)
+        filesystem, path = fs.FileSystem.from_uri(uri)
+        return _expand(filesystem, path, label)
     address, mark, options = uri.partition("?")
     base = address[: address.index("*")].rpartition("/")[0]
     pattern = address[len(base) + 1 :].split("/")

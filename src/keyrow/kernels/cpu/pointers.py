@@ -4,7 +4,7 @@ Kernels take addresses rather than arrays, so one launch can cover any number of
 nothing is reference-counted in a hot loop. A pointer indexes like a flat array, unchecked.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -14,7 +14,15 @@ from numba.extending import intrinsic
 CACHE_LINE = 64
 
 if TYPE_CHECKING:
-    Bytes = Int8s = Int32s = Int64s = UInt16s = UInt32s = UInt64s = Floats = Doubles = Any
+    Bytes: TypeAlias = Any
+    Int8s: TypeAlias = Any
+    Int32s: TypeAlias = Any
+    Int64s: TypeAlias = Any
+    UInt16s: TypeAlias = Any
+    UInt32s: TypeAlias = Any
+    UInt64s: TypeAlias = Any
+    Floats: TypeAlias = Any
+    Doubles: TypeAlias = Any
 else:
     Bytes = types.CPointer(types.uint8)
     Int8s = types.CPointer(types.int8)

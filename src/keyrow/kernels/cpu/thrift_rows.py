@@ -17,11 +17,17 @@ _MAX_DEPTH = 32
 
 
 @inline
+def _byte(data: Bytes, at: int) -> int:
+    """Signed, since Numba makes a float of a signed and an unsigned integer together."""
+    return np.int64(data[at])  # type: ignore[return-value]
+
+
+@inline
 def _varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
     """The 64 bits of a varint, and the position after it."""
     bits = shift = 0
     while at < end:
-        byte = data[at] & 0xFF
+        byte = _byte(data, at)
         at += 1
         if shift == 63 and byte > 1:
             break
@@ -49,7 +55,7 @@ def _size(data: Bytes, at: int, end: int) -> tuple[int, int]:
 def _big_endian(data: Bytes, at: int, width: int) -> int:
     bits = 0
     for position in range(at, at + width):
-        bits = bits << 8 | data[position]
+        bits = bits << 8 | _byte(data, position)
     return bits
 
 
@@ -58,7 +64,7 @@ def _list_header(data: Bytes, at: int, end: int) -> tuple[int, int, int]:
     """The elements' type and count, and the position of the first."""
     if at >= end:
         return 0, 0, _BAD
-    kind, size, at = data[at] & 0x0F, data[at] >> 4, at + 1
+    kind, size, at = _byte(data, at) & 0x0F, _byte(data, at) >> 4, at + 1
     if size == LONG_LIST:
         size, at = _size(data, at, end)
     return kind, size, at
@@ -67,9 +73,9 @@ def _list_header(data: Bytes, at: int, end: int) -> tuple[int, int, int]:
 @inline
 def _field_header(data: Bytes, at: int, end: int, previous: int) -> tuple[int, int, int]:
     """A field's type and number, and the position of its value."""
-    if at >= end or (data[at] != STOP and data[at] & 0x0F == STOP):
+    if at >= end or (_byte(data, at) != STOP and _byte(data, at) & 0x0F == STOP):
         return STOP, 0, _BAD
-    kind, delta, at = data[at] & 0x0F, data[at] >> 4, at + 1
+    kind, delta, at = _byte(data, at) & 0x0F, _byte(data, at) >> 4, at + 1
     if kind == STOP or delta:
         return kind, previous + delta, at
     number, at = _signed(data, at, end)
@@ -90,7 +96,7 @@ def _skip_scalar(data: Bytes, at: int, end: int, kind: int) -> int:
 @inline
 def _skip_field(data: Bytes, at: int, end: int, kind: int) -> int:
     """The position after a field's value, however it nests."""
-    # For each open container: the values left (-1 in a struct), and the two types they take in turn.
+    # For each open container: the values left (-1 in a struct), and the two types in turn.
     left, kinds = on_stack(_MAX_DEPTH, np.int64), on_stack(_MAX_DEPTH, np.int64)
     depth, in_struct = 0, True
     while True:
@@ -102,7 +108,7 @@ def _skip_field(data: Bytes, at: int, end: int, kind: int) -> int:
                 pairs, at = _size(data, at, end)
                 left[depth] = 2 * pairs
                 if pairs:
-                    kinds[depth], at = data[at], at + 1
+                    kinds[depth], at = _byte(data, at), at + 1
             elif kind != STRUCT:
                 element, left[depth], at = _list_header(data, at, end)
                 kinds[depth] = element << 4 | element

@@ -57,7 +57,7 @@ def dedupe(
 def sort_by_group(
     start: int, stop: int, index: Int64s, group_count: int, order: Int64s, offsets: Int64s
 ) -> None:
-    """A stable counting sort. `offsets` is `group_count + 2` zeros; its last is spare. One piece."""
+    """A stable counting sort, in one piece. `offsets` is `group_count + 2` zeros, one to spare."""
     for i in range(start, stop):
         offsets[index[i] + 2] += 1
     for group in range(2, group_count + 2):
