@@ -87,7 +87,7 @@ def _decode_parsed(values: Sequence[bytes], payload: Payload) -> tuple[np.ndarra
 
 def _split(matrix: np.ndarray) -> list[bytes]:
     row_type = np.dtype((np.void, matrix.shape[1] * matrix.itemsize))
-    return np.ascontiguousarray(matrix).view(row_type).ravel().tolist()
+    return np.ascontiguousarray(matrix).view(row_type).ravel().tolist()  # type: ignore[return-value]
 
 
 def _varints(numbers: np.ndarray) -> tuple[bytes, np.ndarray]:

@@ -77,7 +77,7 @@ def _digit_pass(source: Int64s, target: Int64s, count: int, shift: int, bits: in
         places[source[i] >> shift & mask] += 1
     running = 0
     for digit in range(mask + 1):
-        places[digit], running = running, running + np.int64(places[digit])
+        places[digit], running = running, running + np.int64(places[digit])  # type: ignore[assignment]
     for i in range(count):
         item = source[i]
         place = places[item >> shift & mask]

@@ -1,7 +1,5 @@
 """Dedupe by hashing, in order of first appearance, and sort by small group numbers."""
 
-import numpy as np
-
 from keyrow.kernels.cpu.compiler import kernel
 from keyrow.kernels.cpu.hashing import home_of
 from keyrow.kernels.cpu.pointers import Int32s, Int64s, address_of, prefetch
@@ -37,7 +35,7 @@ def dedupe(
     found = 0
     for i in range(start, stop):
         prefetch(table, reverse[min(i + _LOOKAHEAD, stop - 1)])
-        key, place = ids[i], np.int64(reverse[i])
+        key, place = ids[i], reverse[i]
         while table[place] >= 0 and distinct[table[place]] != key:
             place = place + 1 if place + 1 < places else 0
         if table[place] < 0:

@@ -1,0 +1,132 @@
+"""The shapes of a training step, their batches, and keyrow's side of every step benchmark."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import keyrow as kr
+from benchmarks import harness
+
+LR = 0.05
+_PIECE = 1 << 20
+
+
+class Shape(NamedTuple):
+    name: str
+    tables: int
+    width: int
+    bag: int
+    batch: int
+    rows: int = 1_000_000
+
+
+SHAPES = [
+    Shape("history", 4, 64, 20, 4096),
+    Shape("click log", 26, 16, 1, 4096),
+    Shape("long bags", 2, 128, 100, 1024),
+]
+DISTRIBUTIONS = ["Zipf", "uniform"]
+
+
+def draw(shape: Shape, distribution: str, batches: int, seed: int = 0) -> torch.Tensor:
+    """Row numbers `(batches, tables, batch · bag)`. Popular rows lie all over the table."""
+    rng, size = np.random.default_rng(seed), batches * shape.tables * shape.batch * shape.bag
+    if distribution == "Zipf":
+        places = np.random.default_rng(0).permutation(shape.rows)
+        numbers = places[harness.zipf(rng, shape.rows, size)]
+    else:
+        numbers = rng.integers(shape.rows, size=size)
+    return torch.from_numpy(numbers).view(batches, shape.tables, -1)
+
+
+def id_of(numbers: torch.Tensor) -> torch.Tensor:
+    """Scattered 64-bit ids, a different one for each row number."""
+    mixed = numbers.numpy().astype(np.uint64) * np.uint64(0xD6E8FEB86659FD93)
+    return torch.from_numpy((mixed ^ mixed >> np.uint64(29)).view(np.int64))
+
+
+def first_rows(shape: Shape):
+    """Pieces `(numbers, rows)` of the first values of a table, the same on every side."""
+    generator = torch.Generator().manual_seed(0)
+    for numbers in torch.arange(shape.rows).split(_PIECE):
+        yield numbers, torch.rand(len(numbers), shape.width, generator=generator) - 0.5
+
+
+def gradient_for(shape: Shape) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(1)
+    return torch.randn(shape.batch, shape.tables * shape.width, generator=generator)
+
+
+class Keyrow:
+    """Full tables behind the public API. Bags are `Ragged`, as a loader gives them."""
+
+    def __init__(self, shape: Shape, optimizer=kr.optim.RowwiseAdagrad, device="cpu", **limits):
+        self.tables = [kr.Table(shape.width, device=device, **limits) for _ in range(shape.tables)]
+        for numbers, rows in first_rows(shape):
+            for table in self.tables:
+                table.write(id_of(numbers), rows)
+        self.model = kr.shard(
+            kr.Embeddings({str(n): kr.Feature(t) for n, t in enumerate(self.tables)})
+        )
+        self.optimizer, self.shape = optimizer(self.model, lr=LR), shape
+        self.gradient = gradient_for(shape).to(device)
+
+    def prepare(self, numbers: torch.Tensor) -> None:
+        offsets = torch.arange(0, numbers.shape[2] + 1, self.shape.bag)
+        self.batches = [
+            {
+                str(n): kr.Ragged(ids, offsets) if self.shape.bag > 1 else ids
+                for n, ids in enumerate(own)
+            }
+            for own in id_of(numbers)
+        ]
+
+    def forward(self, step: int) -> torch.Tensor:
+        return self.model(self.batches[step % len(self.batches)]).concat()
+
+    def __call__(self, step: int) -> torch.Tensor:
+        out = self.forward(step)
+        out.backward(self.gradient[: len(out)])
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return out
+
+
+class EmbeddingBags:
+    """`nn.EmbeddingBag(sparse=True)` with `torch.optim.Adagrad`."""
+
+    def __init__(self, shape: Shape, device="cpu"):
+        weight = torch.cat([rows for _, rows in first_rows(shape)])
+        self.bags = [
+            torch.nn.EmbeddingBag.from_pretrained(
+                weight.to(device, copy=True), freeze=False, mode="sum", sparse=True
+            )
+            for _ in range(shape.tables)
+        ]
+        self.optimizer = torch.optim.Adagrad([bag.weight for bag in self.bags], lr=LR)
+        self.shape, self.device, self.gradient = shape, device, gradient_for(shape).to(device)
+
+    def prepare(self, numbers: torch.Tensor) -> None:
+        self.batches = numbers.pin_memory() if self.device != "cpu" else numbers
+        self.offsets = torch.arange(0, numbers.shape[2], self.shape.bag, device=self.device)
+
+    def __call__(self, step: int) -> torch.Tensor:
+        batch = self.batches[step % len(self.batches)].to(self.device, non_blocking=True)
+        out = torch.cat(
+            [bag(own, self.offsets) for bag, own in zip(self.bags, batch, strict=True)], 1
+        )
+        out.backward(self.gradient)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return out
+
+
+def check_same(ours, theirs) -> None:
+    """Three steps on one batch: the later outputs show that the updates agree too.
+
+    Adagrad's first step is the sign of a sum, which rounding decides for a few numbers.
+    """
+    for _ in range(3):
+        wrong = ~torch.isclose(ours(0).detach(), theirs(0).detach(), rtol=1e-3, atol=1e-2)
+        assert wrong.float().mean() < 1e-3, "the two sides differ"
