@@ -30,18 +30,19 @@ class Fbgemm:
         for numbers, rows in workloads.first_rows(shape):
             for weight in self.model.split_embedding_weights():
                 weight[numbers] = rows
-        self.shape, self.gradient = shape, workloads.gradient_for(shape)
+        self.shape = shape
 
     def prepare(self, numbers: torch.Tensor) -> None:
         self.batches = numbers.flatten(1)
         self.offsets = torch.arange(0, self.batches.shape[1] + 1, self.shape.bag)
+        self.gradient = workloads.gradient_for(self.shape)[: numbers.shape[2] // self.shape.bag]
 
     def forward(self, step: int) -> torch.Tensor:
         return self.model(self.batches[step % len(self.batches)], self.offsets)
 
     def __call__(self, step: int) -> torch.Tensor:
         out = self.forward(step)
-        out.backward(self.gradient[: len(out)])
+        out.backward(self.gradient)
         return out
 
 

@@ -70,10 +70,10 @@ class Keyrow:
             kr.Embeddings({str(n): kr.Feature(t) for n, t in enumerate(self.tables)})
         )
         self.optimizer, self.shape = optimizer(self.model, lr=LR), shape
-        self.gradient = gradient_for(shape).to(device)
 
     def prepare(self, numbers: torch.Tensor) -> None:
         offsets = torch.arange(0, numbers.shape[2] + 1, self.shape.bag)
+        self.gradient = gradient_for(self.shape)[: len(offsets) - 1].to(self.tables[0].device)
         self.batches = [
             {
                 str(n): kr.Ragged(ids, offsets) if self.shape.bag > 1 else ids
@@ -87,7 +87,7 @@ class Keyrow:
 
     def __call__(self, step: int) -> torch.Tensor:
         out = self.forward(step)
-        out.backward(self.gradient[: len(out)])
+        out.backward(self.gradient)
         self.optimizer.step()
         self.optimizer.zero_grad()
         return out
@@ -97,6 +97,7 @@ class EmbeddingBags:
     """`nn.EmbeddingBag(sparse=True)` with `torch.optim.Adagrad`."""
 
     def __init__(self, shape: Shape, device="cpu"):
+        torch.sparse.check_sparse_tensor_invariants.disable()
         weight = torch.cat([rows for _, rows in first_rows(shape)])
         self.bags = [
             torch.nn.EmbeddingBag.from_pretrained(

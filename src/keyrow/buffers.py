@@ -5,20 +5,25 @@ filling it. So anything big that is made on every step comes from here.
 """
 
 import contextlib
+import ctypes
 import math
 import mmap
-import weakref
+import sys
 from collections import deque
-from collections.abc import Sequence
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 HUGE_PAGE = 2 << 20
 
 _SMALLEST_POOLED = 128 << 10
 _LARGEST_KEPT = 512 << 20
+_NUMPY_TYPES: dict[torch.dtype, type[np.generic]] = {
+    getattr(torch, name): getattr(np, name)
+    for name in ("float64", "float32", "float16", "int64", "int32", "uint8")
+}
+_ITEM_BYTES = {kind: dtype.itemsize for dtype, kind in _NUMPY_TYPES.items()}
+_OBJECT_HEAD, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
 
 
 def whole_pages(size: int) -> int:
@@ -42,47 +47,54 @@ def ask_for_huge_pages(memory: mmap.mmap) -> None:
 
 
 def address_of(array: np.ndarray) -> int:
-    """Where an array's first element lies."""
-    return int(array.ctypes.data)
+    """Where an array's first element lies.
+
+    That is the first field of NumPy's C struct. Asking `array.ctypes` takes ten times as long.
+    """
+    return _word_at(id(array) + _OBJECT_HEAD).value
 
 
 class Buffers:
-    """Hands out uninitialised arrays, and keeps up to `keep` released ones. Thread-safe."""
+    """Hands out uninitialised arrays, and keeps up to `keep` blocks for that. Thread-safe."""
 
     def __init__(self, keep: int = 4) -> None:
-        self._idle: deque[mmap.mmap] = deque(maxlen=keep)
+        self._blocks: deque[np.ndarray] = deque(maxlen=keep)
 
-    def array(self, count: int, dtype: npt.DTypeLike) -> np.ndarray:
-        """A flat array. Its memory is reused once it, and every view of it, is gone."""
-        size = count * np.dtype(dtype).itemsize
+    def array(self, shape: int | tuple[int, ...], dtype: type[np.generic]) -> np.ndarray:
+        """A contiguous array. Its memory is reused once it, and every view of it, is gone."""
+        size = (shape if isinstance(shape, int) else math.prod(shape)) * _ITEM_BYTES[dtype]
         if size < _SMALLEST_POOLED:
-            return np.empty(count, dtype)
-        memory = self._take(size)
-        array = np.frombuffer(memory, dtype, count)
-        if size <= _LARGEST_KEPT:
-            weakref.finalize(array, self._idle.append, memory).atexit = False
-        return array
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, self._take(size))
 
-    def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """A contiguous CPU tensor that is no view, as far as autograd knows."""
-        size = math.prod(shape) * dtype.itemsize
-        if size < _SMALLEST_POOLED:
-            return torch.empty(tuple(shape), dtype=dtype, device="cpu")
-        storage = torch.from_numpy(self.array(size, np.uint8)).untyped_storage()
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tuple(shape))  # type: ignore[call-overload]
+        if math.prod(shape) * dtype.itemsize < _SMALLEST_POOLED or dtype not in _NUMPY_TYPES:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.from_numpy(self.array(shape, _NUMPY_TYPES[dtype]))
 
-    def clear(self) -> None:
-        """Give the idle buffers back to the system."""
-        self._idle.clear()
-
-    def _take(self, size: int) -> mmap.mmap:
-        for _ in range(len(self._idle)):
-            try:
-                memory = self._idle.pop()
-            except IndexError:  # another thread was quicker
+    def _take(self, size: int) -> np.ndarray:
+        for _ in range(len(self._blocks)):
+            try:  # while it is out of the queue, no other thread can take it
+                block = self._blocks.pop()
+            except IndexError:
                 break
-            if size <= len(memory) <= 4 * size:
-                return memory
-            self._idle.appendleft(memory)
+            # Every array over a block refers to it, so a free one is known only to this frame.
+            if sys.getrefcount(block) == _UNSHARED and size <= len(block) <= 4 * size:
+                self._blocks.append(block)
+                return block
+            self._blocks.appendleft(block)
         # Slack, so that a batch a little larger than the last still fits.
-        return map_zeros(size + size // 8)
+        block = np.frombuffer(map_zeros(size + size // 8), np.uint8)
+        if size <= _LARGEST_KEPT:
+            self._blocks.append(block)
+        return block
+
+
+def _count_for_a_local() -> int:
+    """What `sys.getrefcount` says of a lone local, which differs between Pythons."""
+    block = np.empty(0)
+    return sys.getrefcount(block)
+
+
+_UNSHARED = _count_for_a_local()

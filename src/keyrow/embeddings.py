@@ -1,9 +1,9 @@
 """Features: which batch column goes through which source, and how its rows are pooled."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from keyrow.tables.table import Table
 __all__ = ["Embeddings", "Feature", "Vectors"]
 
 _UNPOOLED = ("tile", None)
+_MODES = {**MODES, **dict.fromkeys(_UNPOOLED, MODES["sum"])}
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +57,7 @@ class Feature:
                 "source must be a Table, a MappedTable, a Cache or another Source, "
                 f"not {type(self.source).__name__}"
             )
-        one_of(self.pool, "pool", [*MODES, *_UNPOOLED])
+        one_of(self.pool, "pool", _MODES)
         one_of(self.keep, "keep", ["first", "last"])
         one_of(self.wait, "wait", [None, True, False])
         if self.pool == "tile":
@@ -80,8 +81,11 @@ class Feature:
 class Vectors(Mapping[str, Any]):
     """What `Embeddings` gives: a read-only mapping from feature name to tensor or `Ragged`."""
 
-    def __init__(self, features: dict[str, Any], joined: Tensor | None) -> None:
-        self._features, self._joined = features, joined
+    def __init__(
+        self, features: dict[str, Any], joined: Tensor | None, widths: Sequence[int]
+    ) -> None:
+        """The features that are None lie side by side in `joined`. They are split off on demand."""
+        self._features, self._joined, self._widths = features, joined, widths
 
     def concat(self) -> Tensor:
         """The `(B, D)` features side by side, in their declared order, without a copy."""
@@ -92,6 +96,8 @@ class Vectors(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name not in self._features:
             raise MissingKeyError(f"there is no feature {name!r}, only {list(self._features)}")
+        if self._features[name] is None:
+            self._split()
         return self._features[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -101,10 +107,18 @@ class Vectors(Mapping[str, Any]):
         return len(self._features)
 
     def __repr__(self) -> str:
-        return f"Vectors({self._features})"
+        return f"Vectors({dict(self)})"
+
+    def _split(self) -> None:
+        assert self._joined is not None
+        with torch.enable_grad():  # the first to ask may be logging, under no_grad
+            views = self._joined.split_with_sizes(self._widths, dim=1)
+        names = [name for name, value in self._features.items() if value is None]
+        self._features = self._features | dict(zip(names, views, strict=True))
 
 
-class _Input(NamedTuple):
+@dataclass(slots=True)
+class _Input:
     """A feature's ids and bags. `whole` is the bags as they came; `kept` says what a tile took."""
 
     ids: Tensor
@@ -171,13 +185,12 @@ class Embeddings(nn.Module):
         poolings: dict[str, Pooling] = {}
         requests: dict[str, Request] = {}
         for name, feature in self._features.items():
-            source, (ids, bags, _, _) = feature.source, inputs[name]
-            mode = MODES.get(feature.pool or "sum", MODES["sum"])
+            source, given, mode = feature.source, inputs[name], _MODES[feature.pool]
             if isinstance(source, Table):
                 distinct = feature.transform is not None or source.device != self._device
-                requests[name] = Request(source, ids, bags, mode, distinct)
+                requests[name] = Request(source, given.ids, given.bags, mode, distinct)
             else:
-                poolings[name] = self._read(name, inputs[name], mode, batch)
+                poolings[name] = self._read(name, given, mode, batch)
         poolings.update(zip(requests, plan(list(requests.values())), strict=True))
         return self._pool(poolings, inputs)
 
@@ -246,16 +259,14 @@ class Embeddings(nn.Module):
         outputs = [[pooling] for pooling in apart.values()] + [[*joined.values()]] * bool(joined)
         matrices = pool(outputs) if outputs else ()
         results.update(zip(apart, matrices, strict=False))
-        if joined:
-            views = matrices[-1].split_with_sizes([p.width for p in joined.values()], dim=1)
-            results.update(zip(joined, views, strict=True))
         for name, feature in self._features.items() if len(joined) < len(results) else ():
             rows, whole = results[name], inputs[name].whole
             if feature.pool == "tile":
                 results[name] = rows.view(whole.count, feature.length, rows.shape[1])
             elif feature.pool is None:
                 results[name] = Ragged._trusted(rows, send(whole.offsets_tensor(), rows.device))
-        return Vectors(results, matrices[-1] if joined else None)
+        widths = [pooling.width for pooling in joined.values()]
+        return Vectors(results, matrices[-1] if joined else None, widths)
 
 
 def _value(batch: Mapping[str, Any], column: str, name: str) -> Any:

@@ -63,7 +63,10 @@ def id_tensor(ids: Any, name: str = "ids") -> Tensor:
 
     Float tensors are refused: they are rows passed by mistake, or ids that a cast has rounded.
     """
-    if not (type(ids) is Tensor and ids.dtype == torch.int64 and ids.layout == torch.strided):
+    if type(ids) is Tensor and ids.dtype is torch.int64 and ids.layout is torch.strided:
+        if ids.is_cpu and ids.dim() == 1:
+            return ids.contiguous()
+    else:
         if isinstance(ids, Tensor) and ids.is_floating_point():
             raise InvalidTypeError(
                 f"{name} must be an integer tensor, not {ids.dtype}. "

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import keyrow as kr
 from tests.reference import (
@@ -253,3 +254,43 @@ def test_a_gradient_that_changes_before_the_step_is_refused():
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(kr.KeyrowError, match=message):
         make(kr.Table(2))
+
+
+def test_hooks_and_the_profiler_see_a_step():
+    optimizer, calls = kr.optim.AdamW(kr.Table(1)), []
+    optimizer.step()
+    with optimizer.register_step_post_hook(lambda *_: calls.append("own")):
+        optimizer.step()
+    with register_optimizer_step_pre_hook(lambda *_: calls.append("global")):
+        optimizer.step()
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert calls == ["own", "global"]
+    assert "Optimizer.step#AdamW.step" in [event.name for event in profile.function_events]
+
+
+@pytest.mark.parametrize("name", ["RowwiseAdagrad", "Adam"])
+def test_the_kernels_for_one_width_and_for_packed_terms_give_the_same_bits(name, monkeypatch):
+    ids, gradient = (torch.rand(4096, 9) ** 4 * 5000).long(), torch.randn(4096, 16)
+
+    def train():
+        emb = kr.Embeddings({"f": kr.Feature(kr.Table(16, seed=1), pool="mean")})
+        optimizer = getattr(kr.optim, name)(emb)
+        for _ in range(2):
+            emb({"f": ids}).concat().backward(gradient)
+            optimizer.step()
+        return contents(emb.source_f), emb({"f": ids}).concat().tolist()
+
+    tuned = train()
+    monkeypatch.setattr(kr.pooling.cpu, "_FIXED_WIDTHS", set())
+    monkeypatch.setattr(kr.pooling.cpu, "_MOST_PACKED_BYTES", 0)
+    assert train() == tuned
+
+
+def test_slots_that_take_three_sorting_passes():
+    table, ids = kr.Table(1, init=0), torch.arange(2**22 + 9)
+    optimizer, picked = kr.optim.SGD(table, lr=1), ids[torch.randint(len(ids), (9000,))].repeat(2)
+    table(ids)
+    table(picked := torch.cat([picked, ids[-3:]])).sum().backward()
+    optimizer.step()
+    assert table.read(ids)[0].view(-1).equal(-picked.bincount().float())

@@ -1,5 +1,6 @@
 """What all table optimizers share: owning tables, and one fused update in `step`."""
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -8,13 +9,15 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd import profiler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.optim.pending import gradients_of, modules_of, routers_of
 from keyrow.pooling import engine_for
 from keyrow.pooling.jobs import Update
 from keyrow.tables import access
-from keyrow.tables.memory import AnyColumn, column_on
+from keyrow.tables.memory import column_on
 from keyrow.tables.storage import Storage, end_step_all
 from keyrow.tables.table import Table, tables_in
 
@@ -75,11 +78,32 @@ class TableOptimizer(torch.optim.Optimizer):
             for device, updates in self._updates().items():
                 engine_for(device).apply(self._RULE, updates)
             for table in tables:
-                table._pending = []
+                table._pending.clear()
             trained = [table for table in tables if table._is_trainable()]
             end_step_all([table._storage for table in trained])
         _warn_of_replicas(trained)
         return loss
+
+    def _patch_step_function(self) -> None:
+        """Torch wraps `step` for hooks and the profiler, which is a twentieth of a small step."""
+        plain = type(self).step
+        if getattr(plain, "hooked", False):
+            return
+        observed = self.profile_hook_step(plain)
+
+        @functools.wraps(plain)
+        def step(optimizer: TableOptimizer, *args: Any, **kwargs: Any) -> Any:
+            is_observed = (
+                optimizer._optimizer_step_pre_hooks
+                or optimizer._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+                or profiler._is_profiler_enabled
+            )
+            return (observed if is_observed else plain)(optimizer, *args, **kwargs)
+
+        step.hooked = True  # type: ignore[attr-defined]
+        type(self).step = step  # type: ignore[method-assign, assignment]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Release the recorded gradients. There are no dense ones to zero instead."""
@@ -87,7 +111,7 @@ class TableOptimizer(torch.optim.Optimizer):
         for router, sharded in routers_of(tables).items():
             router.drop_gradients(sharded)
         for table in tables:
-            table._pending = []
+            table._pending.clear()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "grad_scale":
@@ -124,6 +148,7 @@ class TableOptimizer(torch.optim.Optimizer):
         updates: dict[torch.device, list[Update]] = {}
         for group, tables in zip(self.param_groups, self._tables, strict=True):
             names, sign = self._state_names(group), -1.0 if group["maximize"] else 1.0
+            wanted = {"rows", *filter(None, names)}
             settings: dict[int, tuple[float, ...]] = {}
             for table in tables:
                 if not table._pending:
@@ -132,7 +157,9 @@ class TableOptimizer(torch.optim.Optimizer):
                 if storage.steps not in settings:
                     settings[storage.steps] = self._settings(group, storage.steps)
                 rows, gradients = storage.columns["rows"], gradients_of(table)
-                state = _state_columns(storage, names)
+                if storage.columns.keys() != wanted:
+                    _replace_state(storage, names)
+                state = [*map(storage.columns.get, names)]  # type: ignore[arg-type]
                 update = Update(
                     gradients, rows, storage.index.extent, state, settings[storage.steps], sign
                 )
@@ -148,18 +175,16 @@ _SETTINGS = {
 }
 
 
-def _state_columns(storage: Storage, names: StateNames) -> list[AnyColumn | None]:
-    """A rule's columns. They appear with its first step, and replace those of another rule."""
-    columns = storage.columns
-    if columns.keys() != {"rows", *names} - {None}:
-        rows = columns["rows"]
-        if storage.changes and columns.keys() - {"rows", *names}:
-            storage.changes.saves.clear()  # an increment cannot say that a column was dropped
-        columns = storage.columns = {k: v for k, v in columns.items() if k == "rows" or k in names}
-        for name, width in zip(names, (rows.width, rows.width, rows.width, 1), strict=True):
-            if name is not None and name not in columns:
-                storage.add_column(name, column_on(rows.device, width))
-    return [None if name is None else columns[name] for name in names]
+def _replace_state(storage: Storage, names: StateNames) -> None:
+    """A rule's columns appear with its first step, and replace those of another rule."""
+    rows = storage.columns["rows"]
+    kept = {name: column for name, column in storage.columns.items() if name in ("rows", *names)}
+    if storage.changes and len(kept) < len(storage.columns):
+        storage.changes.saves.clear()  # an increment cannot say that a column was dropped
+    storage.columns = kept
+    for name, width in zip(names, (rows.width, rows.width, rows.width, 1), strict=True):
+        if name is not None and name not in kept:
+            storage.add_column(name, column_on(rows.device, width))
 
 
 def _warn_of_replicas(tables: Sequence[Table]) -> None:

@@ -36,7 +36,7 @@ class Bags:
         weights: Tensor | None = None,
     ) -> None:
         self.count, self.length, self.offsets, self.weights = count, length, offsets, weights
-        self.entries = count * length if offsets is None else int(offsets[-1])
+        self.entries = count * length if offsets is None else offsets.item(-1)
         self.offsets_address = 0 if offsets is None else address_of(offsets)
         if self.entries > MOST_ENTRIES:
             raise InvalidValueError(f"one lookup takes at most {MOST_ENTRIES:,} ids; split it")
@@ -77,13 +77,20 @@ class Bags:
 
 def checked_offsets(offsets: Tensor, entries: int, name: str) -> np.ndarray:
     """A private int64 copy of `offsets`, which must divide `entries` entries."""
-    copy = on_host(offsets).numpy().astype(np.int64)
-    if copy.ndim != 1 or not len(copy) or copy[0] != 0 or copy[-1] != entries:
+    if not (offsets.is_cpu and offsets.dtype is torch.int64 and offsets.is_contiguous()):
+        offsets = on_host(offsets).long().contiguous()
+    count = offsets.numel()
+    copy = np.empty(count, np.int64)
+    [falls] = kernels.copy_offsets.launch(
+        [(count, count + 1, offsets.data_ptr(), address_of(copy))]
+    )
+    if offsets.dim() != 1 or not count or copy.item(0) or copy.item(-1) != entries:
         raise InvalidValueError(
             f"the offsets of {name} must start at 0 and end at {entries}, the number of values"
         )
-    if (falls := copy[1:] < copy[:-1]).any():
-        raise InvalidValueError(f"the offsets of {name} fall after position {falls.argmax()}")
+    if falls:
+        at = (copy[1:] < copy[:-1]).argmax()
+        raise InvalidValueError(f"the offsets of {name} fall after position {at}")
     return copy
 
 

@@ -1,6 +1,7 @@
 """The CPU engine: turns poolings into jobs, so that all features share each launch."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from keyrow.kernels.cpu import update as update_kernels
 from keyrow.kernels.cpu.bags import MAX, SUM
 from keyrow.kernels.cpu.compiler import Job
 from keyrow.kernels.cpu.initial import initialise
+from keyrow.kernels.cpu.pointers import CACHE_LINE
 from keyrow.pooling.jobs import Block, NewRows, Pooling, Update, address_or_zero, dense_updates
 
 ROWS_ON_HOST = True
@@ -24,8 +26,11 @@ _NAMES = {torch.float32: "float32", torch.float64: "float64"}
 _PIECE = 1 << 16
 # Every part scans all of a table's items, so a part must have enough of its own to make up for it.
 _SMALLEST_PART, _MOST_PARTS = 2048, 16
+# Narrow rows spend much of their time in the loops over tiles.
+_FIXED_WIDTHS, _WORTH_COMPILING = {8, 16, 32, 64}, 1 << 15
+_MOST_PACKED_BYTES = 2 << 20
 
-_outputs, _workspaces = Buffers(keep=8), Buffers(keep=2)
+_outputs, _workspaces = Buffers(keep=16), Buffers(keep=2)
 
 
 def empty(count: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -35,13 +40,15 @@ def empty(count: int, width: int, dtype: torch.dtype, device: torch.device) -> T
 
 def pool(blocks: Sequence[Block]) -> None:
     """Write each pooling's result to its block. All have one dtype."""
-    sums: list[Job] = []
-    maxima: list[Job] = []
-    for block in blocks:
-        (maxima if block.pooling.mode == MAX else sums).append(_job(block))
-    for maximum, jobs in enumerate((sums, maxima)):
-        if jobs:
-            pool_kernels.pool(_NAMES[blocks[0].matrix.dtype], bool(maximum)).launch(jobs)
+    sums = [block for block in blocks if block.pooling.mode != MAX]
+    maxima = (
+        [block for block in blocks if block.pooling.mode == MAX] if len(sums) < len(blocks) else []
+    )
+    for own in filter(None, (sums, maxima)):
+        entries = sum([block.pooling.bags.entries for block in own])
+        width = _fixed_width({block.pooling.width for block in own}, entries)
+        kernel = pool_kernels.pool(_NAMES[own[0].matrix.dtype], own is maxima, width)
+        kernel.launch([_job(block) for block in own])
 
 
 def route_maximum(gradient: Block) -> Block:
@@ -167,20 +174,57 @@ def _terms(pooling: Pooling) -> int:
     return pooling.bags.count if pooling.bags.weights is None else pooling.bags.entries
 
 
+def _fixed_width(widths: set[int], entries: int) -> int:
+    """The width of a kernel of its own, where one is worth compiling; else 0."""
+    return (
+        next(iter(widths))
+        if len(widths) == 1 and widths <= _FIXED_WIDTHS and entries >= _WORTH_COMPILING
+        else 0
+    )
+
+
 def _run(rule: str, updates: Sequence[Update], parts: Sequence[int], results: int = 0) -> None:
     if not updates:
         return
     dtype = updates[0].gradients[0].matrix.dtype
-    itemsize = dtype.itemsize
-    layouts = [_Layout(u, count, itemsize) for u, count in zip(updates, parts, strict=True)]
-    workspace = _workspaces.array(sum([layout.size for layout in layouts]), np.uint8)
-    settings = {own: np.array(own, np.float32) for own in {u.settings for u in updates}}
-    settings_at = {own: address_of(array) for own, array in settings.items()}
-
+    itemsize, thread_count = dtype.itemsize, min(threads.available(), sum(parts))
+    # Each update's items, a spare word, and its terms; after them all, each thread's scratch.
+    layouts, size, stride = [], 0, 0
+    for update, own_parts in zip(updates, parts, strict=True):
+        terms, row_bytes = (
+            sum([_terms(g.pooling) for g in update.gradients]),
+            update.width * itemsize,
+        )
+        packing = terms * own_parts <= update.entries and terms * row_bytes <= _MOST_PACKED_BYTES
+        layouts.append((size, terms * packing))
+        size += 8 * (update.entries + 1) + 16 * terms
+        stride = max(
+            stride, update_kernels.scratch_bytes(update.entries, terms * packing, row_bytes)
+        )
+    workspace = _workspaces.array(size + CACHE_LINE + thread_count * stride, np.uint8)
     base = address_of(workspace)
+    scratch = (base + size | CACHE_LINE - 1) + 1
+    settings = {own: array("f", own) for own in {update.settings for update in updates}}
+
     itemise_jobs, update_jobs = [], []
-    for number, (update, layout) in enumerate(zip(updates, layouts, strict=True)):
-        items, terms, first_term = base, base + layout.terms, 0
+    for number, (update, own_parts, (start, packed)) in enumerate(
+        zip(updates, parts, layouts, strict=True)
+    ):
+        items, first_term = base + start, 0
+        terms = items + 8 * (update.entries + 1)
+        update_jobs.append(
+            (
+                *(own_parts, 1, own_parts, items, update.entries, terms, packed),
+                *(max(update.extent - 1, 1).bit_length(), 0, scratch, stride, update.width),
+                *map(address_or_zero, (update.rows, *update.state)),
+                *(
+                    settings[update.settings].buffer_info()[0],
+                    address_or_zero(update.stamps),
+                    update.stamp,
+                ),
+                results and results + 8 * _MOST_PARTS * number,
+            )
+        )
         for gradient in update.gradients:
             pooling, matrix = gradient.pooling, gradient.matrix
             bags = pooling.bags
@@ -203,34 +247,8 @@ def _run(rule: str, updates: Sequence[Update], parts: Sequence[int], results: in
             )
             items += 8 * bags.entries
             first_term += _terms(pooling)
-        update_jobs.append(
-            (
-                *(layout.parts, 1, layout.parts, base, layout.entries, terms),
-                *(max(update.extent - 1, 1).bit_length(), base + layout.scratch),
-                *(base + layout.sums, layout.sum_bytes // itemsize, layout.width),
-                *map(address_or_zero, (update.rows, *update.state)),
-                *(settings_at[update.settings], address_or_zero(update.stamps), update.stamp),
-                results and results + 8 * _MOST_PARTS * number,
-            )
-        )
-        base += layout.size
     transpose.itemise(_NAMES[dtype]).launch(itemise_jobs)
     # The largest first, so that the threads finish together.
-    update_jobs.sort(key=lambda job: -job[4] * job[10] // job[0])
-    update_kernels.update(rule, _NAMES[dtype]).launch(update_jobs)
-
-
-class _Layout:
-    """Byte offsets within one update's share of the workspace, which starts with its items."""
-
-    __slots__ = ("entries", "parts", "scratch", "size", "sum_bytes", "sums", "terms", "width")
-
-    def __init__(self, update: Update, parts: int, itemsize: int) -> None:
-        self.parts, self.entries = parts, update.entries
-        self.width = update.width
-        self.sum_bytes = update_kernels.sum_bytes(self.width * itemsize)
-        self.scratch = 8 * (self.entries + 1)
-        self.terms = self.scratch + 8 * transpose.scratch_words(self.entries, parts)
-        end = self.terms + 16 * sum([_terms(gradient.pooling) for gradient in update.gradients])
-        self.sums = -(-end // 64) * 64
-        self.size = self.sums + parts * self.sum_bytes
+    update_jobs.sort(key=lambda job: -job[4] * job[11] // job[0])
+    width = _fixed_width({u.width for u in updates}, sum([u.entries for u in updates]))
+    update_kernels.update(rule, _NAMES[dtype], width).launch(update_jobs, most_threads=thread_count)

@@ -1,7 +1,7 @@
 """What an engine is asked to do. Slots and bags are on the host; the rest is with the rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -71,14 +71,12 @@ class Update:
     sign: float = 1.0
     stamps: Any = None
     stamp: int = 0
+    width: int = field(init=False)
+    entries: int = field(init=False)
 
-    @property
-    def width(self) -> int:
-        return self.gradients[0].pooling.width
-
-    @property
-    def entries(self) -> int:
-        return sum([gradient.pooling.bags.entries for gradient in self.gradients])
+    def __post_init__(self) -> None:
+        self.width = self.gradients[0].pooling.width
+        self.entries = sum([gradient.pooling.bags.entries for gradient in self.gradients])
 
 
 class NewRows(NamedTuple):

@@ -19,7 +19,7 @@ _WORD, _WORDS_A_LINE = 4, 16
 
 class Wire:
     def __init__(self, team: Team) -> None:
-        self._team, self._buffers = team, Buffers(keep=8)
+        self._team, self._buffers = team, Buffers(keep=16)
 
     def announce(self, purpose: int, words: np.ndarray) -> list[np.ndarray]:
         """Send row r of an int64 matrix to rank r, and give each rank's row for this one.

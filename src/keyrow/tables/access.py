@@ -13,14 +13,15 @@ class _Reading:
 
     def __enter__(self) -> None:
         if _state.writer != threading.get_ident():
-            with _state.turn, _state.idle:
+            with _state.turn, _state.counting:
                 _state.readers += 1
 
     def __exit__(self, *_: object) -> None:
         if _state.writer != threading.get_ident():
-            with _state.idle:
+            with _state.counting:
                 _state.readers -= 1
-                _state.idle.notify()
+                if _state.is_awaited:
+                    _state.idle.notify()
 
 
 class _Changing:
@@ -30,8 +31,10 @@ class _Changing:
         _state.turn.acquire()
         try:
             if _state.readers:
-                with _state.idle:
+                with _state.counting:
+                    _state.is_awaited = True
                     _state.idle.wait_for(lambda: not _state.readers)
+                    _state.is_awaited = False
         except BaseException:
             _state.turn.release()
             raise
@@ -48,7 +51,8 @@ class _Changing:
 class _State:
     def __init__(self) -> None:
         self.turn = threading.RLock()
-        self.idle = threading.Condition(threading.Lock())
+        self.counting = threading.Lock()
+        self.idle, self.is_awaited = threading.Condition(self.counting), False
         self.writer: int | None = None
         self.readers = self.depth = 0
 

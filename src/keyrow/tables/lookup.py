@@ -70,7 +70,10 @@ class Lookup:
 
 def version_of(tensor: Tensor) -> int:
     """How often a tensor was changed in place."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # it was made in inference mode, which does not count
+        return 0
 
 
 def refuse_during_backward() -> None:

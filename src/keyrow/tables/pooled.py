@@ -41,6 +41,8 @@ class Request(NamedTuple):
 
 def plan(requests: Sequence[Request]) -> list[Pooling]:
     """Look the requests up, here or through their tables' routers, ready for `pool`."""
+    if not any([request.table._shard for request in requests]):
+        return plan_locally(requests)
     by_router: dict[Any, list[int]] = {}
     for number, request in enumerate(requests):
         shard = request.table._shard
@@ -75,7 +77,9 @@ def pool(outputs: Sequence[Sequence[Pooling]]) -> tuple[Tensor, ...]:
                 pooling.bags = pooling.bags.to(pooling.rows.device)
             lookup = pooling.lookup
             inputs.append(
-                pooling.rows if lookup is None else lookup.learning and lookup.table._anchor
+                pooling.rows
+                if lookup is None
+                else lookup.learning and lookup.table._parameters["_anchor"]
             )
             inputs.append(pooling.bags.weights)
     return _Pool.apply(outputs, *inputs)
@@ -144,11 +148,14 @@ class _Pool(torch.autograd.Function):
                     dense[rows_input] = block
                 elif needed[rows_input] and takes_gradient(pooling.lookup.table):
                     recorded.append(block)
-            results = dict(
-                zip(weighted, engine.weight_gradients([*weighted.values()]), strict=True)
-            )
-        requests = [([block], len(block.pooling.rows)) for block in dense.values()]  # type: ignore[arg-type]
-        results.update(zip(dense, engine.row_gradients(requests), strict=True))
+            results: dict[int, Tensor] = {}
+            if weighted:
+                results.update(
+                    zip(weighted, engine.weight_gradients([*weighted.values()]), strict=True)
+                )
+        if dense:
+            requests = [([block], len(block.pooling.rows)) for block in dense.values()]  # type: ignore[arg-type]
+            results.update(zip(dense, engine.row_gradients(requests), strict=True))
         for block in recorded:
             block.pooling.lookup.table._require_optimizer()
         for block in recorded:

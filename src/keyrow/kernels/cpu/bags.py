@@ -55,3 +55,14 @@ def cut(
                 count += 1
             place_offsets[bag * places + place + 1] = count
     return count
+
+
+@kernel
+def copy_offsets(start: int, stop: int, offsets: Int64s, copy: Int64s) -> int:
+    """Copy offsets, and count the places where they fall. Runs in one piece."""
+    falls = 0
+    for i in range(start, stop):
+        copy[i] = offsets[i]
+    for i in range(start + 1, stop):
+        falls += copy[i] < copy[i - 1]
+    return falls

@@ -9,7 +9,8 @@ A kernel is a function over a range, whose annotations are its C signature::
 A job is `(size, grain, *arguments)`: the range `[0, size)`, claimed by threads in pieces of
 `grain`. One launch takes any number of jobs, and gives for each the sum of what its pieces
 returned. Kernels neither allocate nor raise: scratch space comes in as an argument, and bad input
-is reported through the result.
+is reported through the result. A parameter named `thread` gets the number of the running thread,
+whatever the job says, to pick scratch space by.
 """
 
 import ctypes
@@ -31,13 +32,17 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from keyrow.buffers import address_of
 from keyrow.kernels.cpu import threads
 from keyrow.kernels.cpu.pointers import Int64s, advance, fetch_add
 
 Job = tuple[Any, ...]
 
-# A job in memory is these words and then its arguments, a word each.
+# A launch in memory is these words, and then its jobs.
+_JOB_COUNT, _NEXT_THREAD, _JOBS = range(3)
+# A job is these words and then its arguments, a word each.
 _CURSOR, _RESULT, _SIZE, _GRAIN, _ARGUMENTS = range(5)
+_pack_launch = struct.Struct("q8x").pack
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _SCALARS = {int: types.int64, bool: types.int64, float: types.float64}
 
@@ -55,23 +60,24 @@ class Kernel:
         self._name = f"{body.__name__}_{variant}" if variant else body.__name__
         parameters = list(inspect.signature(body, eval_str=True).parameters.values())[2:]
         self._types = [_SCALARS.get(p.annotation, p.annotation) for p in parameters]
+        self._names = [parameter.name for parameter in parameters]
         codes = "".join("d" if kind == types.float64 else "q" for kind in self._types)
         self._pack = struct.Struct(f"16xqq{codes}").pack
         self._words = _ARGUMENTS + len(codes)
 
-    def launch(self, jobs: Sequence[Job], *, parallel: bool = True) -> list[int]:
+    def launch(self, jobs: Sequence[Job], *, most_threads: int = 0) -> list[int]:
         """Run jobs whose pointers are addresses, 0 for none. The caller keeps the memory alive."""
         if not jobs:
             return []
         pack = self._pack
-        work = bytearray(struct.pack("q", len(jobs)) + b"".join([pack(*job) for job in jobs]))
+        work = bytearray(b"".join([_pack_launch(len(jobs)), *[pack(*job) for job in jobs]]))
         several_pieces = len(jobs) > 1 or jobs[0][0] > jobs[0][1]
         threads.fan_out(
             self._entry,
             ctypes.addressof(ctypes.c_char.from_buffer(work)),
-            threads.available() if parallel and several_pieces else 1,
+            (most_threads or threads.available()) if several_pieces else 1,
         )
-        return memoryview(work).cast("q")[1 + _RESULT :: self._words].tolist()
+        return memoryview(work).cast("q")[_JOBS + _RESULT :: self._words].tolist()
 
     def __call__(self, size: int, *arguments: Any, grain: int | None = None) -> int:
         """Run one job on arrays, tensors, addresses or None; in one piece unless given `grain`."""
@@ -89,7 +95,7 @@ class Kernel:
         scope = {
             **globals(),
             "_body": numba.njit(self._body, **_OPTIONS),
-            "_unpack": _unpacker(self._types),
+            "_unpack": _unpacker(self._names, self._types),
             "_WORDS": self._words,
         }
         function = FunctionType(_work_through_jobs.__code__, scope, name)
@@ -110,10 +116,11 @@ _WORDS: int
 
 def _work_through_jobs(work: Int64s) -> None:
     """What every thread runs: claim pieces of each job in turn until none is left."""
-    for number in range(work[0]):
-        job = advance(work, 1 + number * _WORDS)  # noqa: F821
+    thread = fetch_add(work, _NEXT_THREAD, 1)
+    for number in range(work[_JOB_COUNT]):
+        job = advance(work, _JOBS + number * _WORDS)  # noqa: F821
         size, grain = job[_SIZE], job[_GRAIN]
-        arguments = _unpack(job)  # noqa: F821
+        arguments = _unpack(job, thread)  # noqa: F821
         while True:
             start = fetch_add(job, _CURSOR, grain)
             if start >= size:
@@ -128,20 +135,21 @@ def _report(job: Int64s, result: int | None) -> None:
         fetch_add(job, _RESULT, result)
 
 
-def _unpacker(kinds: list[Any]) -> Any:
+def _unpacker(names: list[str], kinds: list[Any]) -> Any:
     arguments = types.Tuple(kinds)
 
     @intrinsic
-    def unpack(_: Any, job: Any) -> Any:
+    def unpack(_: Any, job: Any, thread: Any) -> Any:
         def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
             values = []
             for position, kind in enumerate(kinds, _ARGUMENTS):
                 word = builder.gep(args[0], [ir.IntType(64)(position)])
                 typed = builder.bitcast(word, context.get_value_type(kind).as_pointer())
-                values.append(builder.load(typed))
+                is_thread = names[position - _ARGUMENTS] == "thread"
+                values.append(args[1] if is_thread else builder.load(typed))
             return context.make_tuple(builder, arguments, values)
 
-        return arguments(job), emit
+        return arguments(job, thread), emit
 
     return unpack
 
@@ -181,7 +189,7 @@ def _digest(module: Path) -> str:
 def _address(argument: Any, pointer: Any) -> int:
     """The address of an argument's first element, after checking the size of its elements."""
     if isinstance(argument, np.ndarray):
-        address, width = argument.__array_interface__["data"][0], argument.itemsize
+        address, width = address_of(argument), argument.itemsize
     elif isinstance(argument, torch.Tensor) and argument.is_cpu:
         address, width = argument.data_ptr(), argument.element_size()
     else:

@@ -90,8 +90,11 @@ def _dot(span: Span, left: Floats, right: Floats, ahead: Floats, result: Floats)
 
 
 @cache
-def pool(dtype: str, maximum: bool) -> Kernel:
-    """The kernel that writes each bag's maximum, or else its sum over the mode's divisor."""
+def pool(dtype: str, maximum: bool, fixed_width: int = 0) -> Kernel:
+    """The kernel that writes each bag's maximum, or else its sum over the mode's divisor.
+
+    With `fixed_width` it serves that width alone, without loops over tiles, and to the same bits.
+    """
     Reals: Any = types.CPointer(getattr(types, dtype))
     pool_bag = _max_bag if maximum else _sum_bag
 
@@ -109,13 +112,14 @@ def pool(dtype: str, maximum: bool) -> Kernel:
         out: Reals,
         stride: int,
     ) -> None:
+        width = fixed_width or width
         entries = rows, width, slots, entry_count - 1, weights
         for bag in range(start, stop):
             first, last = bounds(offsets, length, bag)
             divisor = divisor_of(mode, weights, first, last)
             pool_bag(width, entries, first, last, divisor, advance(out, bag * stride))
 
-    return kernel(pool, f"{'max' if maximum else 'sum'}_{dtype}")
+    return kernel(pool, f"{'max' if maximum else 'sum'}_{dtype}_{fixed_width}")
 
 
 @cache

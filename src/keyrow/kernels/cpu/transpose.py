@@ -14,12 +14,20 @@ from numba import types
 
 from keyrow.kernels.cpu.bags import bounds, divisor_of
 from keyrow.kernels.cpu.compiler import Kernel, inline, kernel
-from keyrow.kernels.cpu.pointers import Int32s, Int64s, address_of, advance, on_stack, pointer_to
+from keyrow.kernels.cpu.pointers import (
+    Int32s,
+    Int64s,
+    UInt32s,
+    address_of,
+    advance,
+    on_stack,
+    pointer_to,
+)
 
 TERM_MASK = (1 << 32) - 1
 
 _MOST_DIGIT_BITS = 11
-_DIGIT_VALUES = 1 << _MOST_DIGIT_BITS
+_COUNTS = 3 << _MOST_DIGIT_BITS
 
 
 @cache
@@ -69,12 +77,10 @@ def _part_of(item: int, parts: int) -> int:
 
 
 @inline
-def _digit_pass(source: Int64s, target: Int64s, count: int, shift: int, bits: int) -> None:
-    places, mask = on_stack(_DIGIT_VALUES, np.uint32), (1 << bits) - 1
-    for digit in range(mask + 1):
-        places[digit] = 0
-    for i in range(count):
-        places[source[i] >> shift & mask] += 1
+def _digit_pass(
+    source: Int64s, target: Int64s, count: int, shift: int, mask: int, places: UInt32s
+) -> None:
+    """`places` comes with the count of each digit."""
     running = 0
     for digit in range(mask + 1):
         places[digit], running = running, running + np.int64(places[digit])  # type: ignore[assignment]
@@ -85,9 +91,9 @@ def _digit_pass(source: Int64s, target: Int64s, count: int, shift: int, bits: in
         target[place] = item
 
 
-def scratch_words(count: int, parts: int) -> int:
-    """The room that `sort_part` needs beside the items, for all parts together."""
-    return (count + parts) * (2 if parts > 1 else 1)
+def scratch_bytes(count: int) -> int:
+    """The room that `sort_part` needs."""
+    return 16 * (count + 1)
 
 
 @inline
@@ -97,25 +103,31 @@ def sort_part(
     """Sort the items of one of `parts` disjoint sets of slots, dropping negative slots.
 
     Gives the sorted items, where each slot's run starts (and the last one ends), and the number of
-    runs. `items` has a spare word at its end.
+    runs. The only part may overwrite `items`, which has a spare word at its end.
     """
-    own, spare = items, scratch
-    if parts > 1:
-        before = mine = 0
-        for i in range(count):
-            before += _part_of(items[i], parts) < part
-            mine += _part_of(items[i], parts) == part
-        own = advance(scratch, 2 * (before + part))
-        spare = advance(own, mine + 1)
-    kept = 0
-    for i in range(count):  # always stores, since a branch here could not be predicted
-        item = own[kept] = items[i]
-        kept += _part_of(item, parts) == part
+    own, spare, kept, signs = items, scratch, count, 0
+    for i in range(count if parts == 1 else 0):
+        signs |= items[i]
+    if parts > 1 or signs < 0:
+        own, kept = scratch, 0
+        for i in range(count):  # always stores, since a branch here could not be predicted
+            item = own[kept] = items[i]
+            kept += _part_of(item, parts) == part
+        spare = advance(own, kept + 1)
 
     passes = (slot_bits + _MOST_DIGIT_BITS - 1) // _MOST_DIGIT_BITS
+    bits = (slot_bits + passes - 1) // passes
+    counts, mask = on_stack(_COUNTS, np.uint32), (1 << bits) - 1
+    for digit in range(max(passes, 2) << bits):
+        counts[digit] = 0
+    for i in range(kept):
+        slot = own[i] >> 32
+        counts[slot & mask] += 1
+        counts[1 << bits | slot >> bits & mask] += 1
+        if passes > 2:
+            counts[2 << bits | slot >> 2 * bits] += 1
     for number in range(passes):
-        bits = (slot_bits + passes - 1) // passes
-        _digit_pass(own, spare, kept, 32 + number * bits, bits)
+        _digit_pass(own, spare, kept, 32 + number * bits, mask, advance(counts, number << bits))
         own, spare = spare, own
 
     runs, previous = 0, -1
