@@ -92,9 +92,13 @@ class Kernel:
         # Numba keys its cache by a function's name, code and closure, and sees no change in the
         # helpers that it calls. So the body goes in as a global, and the sources into the name.
         name = f"{self._name}_{_digest(Path(inspect.getfile(self._body)))}"
+        # Symbols are a name and a count within one process. Two variants that were cached by
+        # different processes could share one, and then the first to be loaded would run for both.
+        body: Any = self._body
+        body.__qualname__ = name
         scope = {
             **globals(),
-            "_body": numba.njit(self._body, **_OPTIONS),
+            "_body": numba.njit(body, **_OPTIONS),
             "_unpack": _unpacker(self._names, self._types),
             "_WORDS": self._words,
         }
