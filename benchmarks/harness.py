@@ -64,6 +64,11 @@ def describe_machine(*peers: str) -> str:
     )
 
 
+def cells(ours: float, theirs: float) -> list[str]:
+    """Both times in milliseconds, and how many times as fast ours is."""
+    return [f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{theirs / ours:.2f}"]
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Print Markdown, ready for the docs."""
     for row in (header, ["---"] * len(header), *rows):

@@ -66,15 +66,11 @@ def least_traffic(shape: Shape, numbers: torch.Tensor) -> int:
     return distinct * 3 * (shape.width * 4 + 64) + numbers[0].numel() * 8 + dense
 
 
-def cells(ours: float, theirs: float) -> list[str]:
-    return [f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{theirs / ours:.2f}"]
-
-
 def report(title: str, results: dict, extra: dict | None = None) -> None:
     print(f"\n{title}\n")
     header = ["Shape", "Ids", "keyrow ms", "Peer ms", "Ratio", *["Of bandwidth"] * bool(extra)]
     rows = [
-        [*case, *cells(*times), extra[case]] if extra else [*case, *cells(*times)]
+        [*case, *harness.cells(*times), extra[case]] if extra else [*case, *harness.cells(*times)]
         for case, times in results.items()
     ]
     harness.print_table(header, rows)

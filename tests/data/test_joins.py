@@ -191,3 +191,12 @@ def test_semantic_ids_agree_with_a_pandas_merge(real_data):
         asked, items = pd.DataFrame({"key": ["7", "3000", "0"]}), json.loads(path.read_text())
         merged = asked.merge(pd.DataFrame(items.items(), columns=["key", "value"]), how="left")
         assert one_batch(asked, {"key": kr.Id()}, join)["codes.keys"] == merged["value"].tolist()
+
+
+def test_a_large_batch_that_several_threads_gather(tmp_path, set_threads):
+    set_threads(3)
+    rows, keys = torch.randn(50, 3072), torch.randint(60, (2503,))
+    join = kr.Join(kr.MappedTable.create(tmp_path, range(50), rows), on="k", name="v")
+    batch = one_batch({"k": keys}, {"k": kr.Id()}, join)
+    assert batch["v"].equal(torch.cat([rows, torch.zeros(10, 3072)])[keys])
+    assert batch["v.found"].equal(keys < 50)

@@ -4,29 +4,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from keyrow import arguments
-from keyrow.buffers import Buffers
 from keyrow.data.columns import ColumnType, Id, Schema
 from keyrow.data.dataset import Dataset
 from keyrow.data.files import Csv
 from keyrow.data.rows import Bags, Gathered, Rows, concatenate, take, take_rows
+from keyrow.data.workspace import Workspace
 from keyrow.errors import InvalidTypeError, InvalidValueError, MissingKeyError
 from keyrow.pooling.distinct import distinct_all
 from keyrow.tables.index import Index
 from keyrow.tables.mapped import MappedTable
 from keyrow.tables.source import Source, checked_rows, examples_of
-
-
-class Workspace(NamedTuple):
-    """What the joins of one pass share. With `distinct`, rows are expanded on the device."""
-
-    buffers: Buffers
-    distinct: bool = False
 
 
 class UnmatchedError(MissingKeyError):
@@ -140,7 +133,7 @@ class Join(BaseJoin):
         if workspace.distinct:
             [(ids, picks)] = distinct_all([ids])
             keys = None if keys is None else keys[examples_of(picks, len(ids))]
-        values, found = self._read(ids, keys, workspace.buffers)
+        values, found = self._read(ids, keys, workspace)
         if picks is not None:
             found = found[picks]
         if asked is not None and not asked.all():
@@ -150,14 +143,14 @@ class Join(BaseJoin):
         return {self._name: Gathered(values, picks)}, found
 
     def _read(
-        self, ids: np.ndarray, keys: np.ndarray | None, buffers: Buffers
+        self, ids: np.ndarray, keys: np.ndarray | None, workspace: Workspace
     ) -> tuple[torch.Tensor, np.ndarray]:
         source, shape = self._source, (len(ids), self._source.dim)
         if not len(ids):
             return torch.empty(shape, dtype=source.dtype), np.empty(0, bool)
-        options: dict[str, Any] = {} if keys is None else {"keys": keys.tolist()}
         if isinstance(source, MappedTable):
-            options["out"] = buffers.tensor(shape, source.dtype)
+            return workspace.read(source, ids)
+        options = {} if keys is None else {"keys": keys.tolist()}
         values, found = checked_rows(
             source, source.read(torch.from_numpy(ids), **options), len(ids)
         )

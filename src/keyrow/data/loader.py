@@ -11,17 +11,17 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from keyrow import arguments
-from keyrow.buffers import Buffers
 from keyrow.data import windows
 from keyrow.data.background import ahead
 from keyrow.data.columns import ColumnType, FloatList, Id, IdList, Schema
 from keyrow.data.dataset import Dataset
 from keyrow.data.delivery import Batch, Delivery, delivery_to
 from keyrow.data.files import Csv
-from keyrow.data.joins import BaseJoin, Join, JoinFile, UnmatchedError, Workspace
+from keyrow.data.joins import BaseJoin, Join, JoinFile, UnmatchedError
 from keyrow.data.plan import Dealing, GroupPlan, RowPlan
 from keyrow.data.position import Position
 from keyrow.data.rows import Rows, count
+from keyrow.data.workspace import Workspace
 from keyrow.devices import device_named
 from keyrow.errors import FormatError, InvalidTypeError, InvalidValueError, MissingKeyError
 
@@ -90,7 +90,7 @@ class Loader(IterableDataset[Batch]):
         sources = self._schema.sources + (self._grouping.sources if self._grouping else [])
         self._dataset = Dataset(files, list(dict.fromkeys(sources)), csv)
         # Joining no rows finds a wrong column name or type now.
-        self._join(self._schema.empty(), Workspace(Buffers()))
+        self._join(self._schema.empty(), Workspace())
         self._position = Position()
 
     @property
@@ -190,9 +190,10 @@ class Loader(IterableDataset[Batch]):
         self, loaded: Generator[windows.Loaded, None, None], delivery: Delivery
     ) -> Generator[tuple[Any, bool], None, None]:
         """Each batch, and whether it is the epoch's last."""
-        buffers = Buffers(keep=(self._prefetch + 3) * len(self._joins))
-        workspace = Workspace(buffers, distinct=self._device.type != "cpu")
-        with closing(loaded):
+        # Without prefetch, a read fans out by itself.
+        threads = torch.get_num_threads() if self._prefetch else 1
+        buffers, distinct = (self._prefetch + 3) * len(self._joins), self._device.type != "cpu"
+        with closing(loaded), Workspace(buffers, threads, distinct) as workspace:
             for part in loaded:
                 for number, (start, stop) in enumerate(part.window.batches, 1):
                     is_last = part.is_last and number == len(part.window.batches)

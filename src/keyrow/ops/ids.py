@@ -12,7 +12,7 @@ from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.ops import checks
 from keyrow.ops.library import opaque, public
 from keyrow.pooling.bags import checked_offsets
-from keyrow.pooling.distinct import distinct_all
+from keyrow.pooling.distinct import distinct_all, with_counts
 from keyrow.pooling.owners import deal_all
 
 _THREE = "-> (Tensor, Tensor, Tensor)"
@@ -123,9 +123,8 @@ def _unique_shapes(ids: Tensor) -> tuple[Tensor, ...]:
 @opaque(f"(Tensor ids) {_THREE}", _unique_shapes)
 def _unique(ids: Tensor) -> tuple[Tensor, ...]:
     distinct, reverse = _dedupe(ids)
-    wide = torch.from_numpy(reverse).long()
-    counts = np.bincount(wide.numpy(), minlength=len(distinct))
-    return _beside(ids, distinct.copy(), ids.dtype), wide.to(ids.device), _beside(ids, counts)
+    reverse, counts = with_counts(reverse, len(distinct))
+    return _beside(ids, distinct, ids.dtype), _beside(ids, reverse), _beside(ids, counts)
 
 
 @opaque(

@@ -4,6 +4,8 @@ import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from keyrow.kernels.cpu.bags import MAX, SUM
 from keyrow.kernels.cpu.compiler import Job
 from keyrow.kernels.cpu.initial import initialise
 from keyrow.kernels.cpu.pointers import CACHE_LINE
+from keyrow.kernels.cpu.rows import clear_unstamped
 from keyrow.pooling.jobs import Block, NewRows, Pooling, Update, address_or_zero, dense_updates
 
 ROWS_ON_HOST = True
@@ -71,7 +74,17 @@ def weight_gradients(gradients: Sequence[Block]) -> list[Tensor]:
 def row_gradients(requests: Sequence[tuple[Sequence[Block], int]]) -> list[Tensor]:
     """For each `(gradients, count)`, the dense gradient of the `count` rows that they pooled."""
     results, updates = dense_updates(requests, empty)
+    # Most rows get a gradient, so zeroing all of them first would write them twice.
+    counts = [update.extent for update in updates]
+    for update, stamps in zip(updates, torch.zeros(sum(counts), dtype=torch.int32, device="cpu").split_with_sizes(counts), strict=True):
+        update.stamps, update.stamp = stamps, 1
     apply("keep", updates)
+    clear_unstamped.launch(
+        [
+            (u.extent, _PIECE // 4, rows.data_ptr(), u.width * rows.element_size(), u.stamps.data_ptr())
+            for u, rows in zip(updates, results, strict=True)
+        ]
+    )
     return results
 
 
@@ -135,8 +148,10 @@ class Groups:
         size, width, dtype = len(self._index), first.shape[1], _NAMES[first.dtype]
         operands = self._index, rows, others, first, second, out
         piece, reducing = _PIECE // max(width, 1) + 1, step in scatter.REDUCING
-        if width == 1:
-            scatter.narrow(step, dtype)(size, *operands, grain=None if reducing else piece)
+        if width == 1 and reducing:
+            self._reduce_narrow(step, rows, others, first, second, out)
+        elif width == 1:
+            scatter.narrow(step, dtype)(size, piece, 0, *operands, grain=piece)
         elif width and reducing:
             # Every thread scans the whole index, which narrow rows do not make up for.
             parts = min(threads.available(), size // piece + 1, width // 4 + 1)
@@ -144,6 +159,17 @@ class Groups:
             scatter.wide(step, dtype)(self._count, size, width, *operands, grain=grain)
         elif width:
             scatter.wide(step, dtype)(size, size, width, *operands, grain=piece)
+
+    def _reduce_narrow(self, step: str, rows: Any, others: Any, first: Tensor, second: Any, out: Any) -> None:
+        """Pieces of the rows reduce apart, and are then merged. Their number depends on sizes alone."""
+        size, count = len(self._index), self._count
+        affordable = 1 if step == "claim" else min(size // max(8 * count, _PIECE), _MOST_PARTS)
+        pieces = 1 << max(affordable.bit_length() - 1, 0)
+        partial, piece = first.expand(pieces, -1, -1).contiguous(), max(-(-size // pieces), 1)
+        operands = self._index, rows, others, partial, second, out
+        scatter.narrow(step, _NAMES[first.dtype])(size, piece, count, *operands, grain=piece)
+        if pieces > 1:  # `first` came as the reduction's neutral value
+            first.copy_(reduce(torch.maximum if step == "max" else torch.add, partial))
 
 
 def _parts_for(shares: float) -> int:

@@ -55,7 +55,7 @@ def weight_gradients(gradients: Sequence[Block]) -> list[Tensor]:
 
 
 def row_gradients(requests: Sequence[tuple[Sequence[Block], int]]) -> list[Tensor]:
-    results, updates = dense_updates(requests, empty)
+    results, updates = dense_updates(requests, lambda *shape: empty(*shape).zero_())
     apply("keep", updates)
     return results
 

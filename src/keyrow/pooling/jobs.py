@@ -98,11 +98,11 @@ def address_or_zero(rows: Rows | None) -> int:
 def dense_updates(
     requests: Sequence[tuple[Sequence[Block], int]], empty: Callable[..., Tensor]
 ) -> tuple[list[Tensor], list[Update]]:
-    """For each `(gradients, count)`, `count` rows of zeros and the update that fills them."""
+    """For each `(gradients, count)`, `count` rows and the update that fills those in use."""
     if not requests:
         return [], []
     like, shapes = requests[0][0][0].matrix, [(n, own[0].pooling.width) for own, n in requests]
     sizes = [count * width for count, width in shapes]
-    parts = empty(sum(sizes), 1, like.dtype, like.device).zero_().split_with_sizes(sizes)
+    parts = empty(sum(sizes), 1, like.dtype, like.device).split_with_sizes(sizes)
     results = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
     return results, [Update(own, r, n) for (own, n), r in zip(requests, results, strict=True)]

@@ -76,3 +76,11 @@ def copy_blocks(start: int, stop: int, sources: Int64s, targets: Int64s, sizes: 
     """Copy `sizes[i]` bytes from the address `sources[i]` to the address `targets[i]`."""
     for i in range(start, stop):
         _copy(sizes[i], pointer_to(sources[i], np.uint8), pointer_to(targets[i], np.uint8))
+
+
+@kernel
+def clear_unstamped(start: int, stop: int, rows: Bytes, width: int, stamps: Int32s) -> None:
+    """`rows[i] = 0` where `stamps[i]` is zero."""
+    for i in range(start, stop):
+        if not stamps[i]:
+            _zero(width, advance(rows, i * width))

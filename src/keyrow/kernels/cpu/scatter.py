@@ -1,7 +1,7 @@
 """Reduce rows into groups that come in any order, and spread a group's values back over its rows.
 
-Rows stream past once, unsorted. To reduce, each thread takes a range of groups and picks its own
-rows out of the stream, so a group is always summed in row order, whatever the threads.
+Rows stream past once, unsorted. To reduce wide rows, each thread takes a range of groups and picks
+its own rows out of the stream, so a group is always summed in row order, whatever the threads.
 
 A step takes `(span, row, other, first, second, out)`: `row` and `other` belong to a row, and
 `first` and `second` to its group. It uses what it needs.
@@ -61,6 +61,11 @@ REDUCING = {"sum": _sum, "max": _max, "sum_exp": _sum_exp, "dot": _dot, "claim":
 SPREADING = {"copy": _copy, "exp": _exp, "centre": _centre}
 
 
+@tiled(16, 1)
+def _decay(span: Span, values: Floats) -> None:
+    store(values, span, decay(load(values, span)))
+
+
 @inline
 def _prefetch(rows: Floats, number: int, row_bytes: int) -> None:
     if address_of(rows):
@@ -69,13 +74,20 @@ def _prefetch(rows: Floats, number: int, row_bytes: int) -> None:
 
 @cache
 def narrow(step_name: str, dtype: str) -> Kernel:
-    """The kernel for rows of one number. Its range is rows; a reducing step takes one piece."""
+    """The kernel for rows of one number. Its range is rows.
+
+    Piece n of a reducing step has `firsts` of its own, `n * stride` further on. Exponentials are
+    taken a block at a time, so that they fill a vector.
+    """
     Reals: Any = types.CPointer(getattr(types, dtype))
-    step = inline((REDUCING | SPREADING)[step_name])
+    step, real = inline((REDUCING | SPREADING)[step_name]), getattr(np, dtype)
+    in_blocks, reducing = step_name in ("exp", "sum_exp"), step_name in REDUCING
 
     def narrow(
         start: int,
         stop: int,
+        piece: int,
+        stride: int,
         index: Int64s,
         rows: Reals,
         others: Reals,
@@ -83,10 +95,23 @@ def narrow(step_name: str, dtype: str) -> Kernel:
         seconds: Reals,
         out: Reals,
     ) -> None:
-        for i in range(start, stop):
-            first, second = advance(firsts, index[i]), advance(seconds, index[i])
-            row, other = advance(rows, i), advance(others, i)
-            step(span_at(0, 1), row, other, first, second, advance(out, i))
+        firsts, powers = advance(firsts, start // piece * stride), on_stack(_BLOCK, real)
+        if in_blocks:
+            for block in range(start, stop, _BLOCK):
+                size, groups = min(_BLOCK, stop - block), advance(index, block)
+                for i in range(size):
+                    powers[i] = rows[block + i] - seconds[groups[i]]
+                _decay(size, powers)
+                for i in range(size):
+                    if reducing:
+                        firsts[groups[i]] += powers[i]
+                    else:
+                        out[block + i] = powers[i] * firsts[groups[i]]
+        else:
+            for i in range(start, stop):
+                first, second = advance(firsts, index[i]), advance(seconds, index[i])
+                row, other = advance(rows, i), advance(others, i)
+                step(span_at(0, 1), row, other, first, second, advance(out, i))
 
     return kernel(narrow, f"{step_name}_{dtype}")
 

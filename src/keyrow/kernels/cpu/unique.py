@@ -2,14 +2,15 @@
 
 from keyrow.kernels.cpu.compiler import kernel
 from keyrow.kernels.cpu.hashing import home_of
-from keyrow.kernels.cpu.pointers import Int32s, Int64s, address_of, prefetch
+from keyrow.kernels.cpu.pointers import Int32s, Int64s, prefetch
 
 _LOOKAHEAD = 16
+_UNSIGNED = (1 << 32) - 1
 
 
 def places_for(count: int) -> int:
     """The size of scratch table that keeps probes short for `count` ids."""
-    return min(3 * count + 1, 2**31 - 1)
+    return min((8 if count < 1 << 16 else 4) * count + 1, 2**31 - 1)
 
 
 @kernel
@@ -21,12 +22,10 @@ def dedupe(
     places: int,
     distinct: Int64s,
     reverse: Int32s,
-    counts: Int64s,
 ) -> int:
     """Fill `distinct` and `reverse` so that `distinct[reverse] == ids`, and count the distinct.
 
-    `table` is scratch of `places` entries, more than there are ids. `counts` may be left out.
-    Runs in one piece.
+    `table` is scratch of `places` entries, more than there are ids. Runs in one piece.
     """
     for place in range(places):
         table[place] = -1
@@ -34,21 +33,27 @@ def dedupe(
         reverse[i] = home_of(ids[i], places)
     found = 0
     for i in range(start, stop):
-        prefetch(table, reverse[min(i + _LOOKAHEAD, stop - 1)])
-        key, place = ids[i], reverse[i]
-        while table[place] >= 0 and distinct[table[place]] != key:
+        prefetch(table, reverse[min(i + 2 * _LOOKAHEAD, stop - 1)])
+        prefetch(distinct, table[reverse[min(i + _LOOKAHEAD, stop - 1)]])
+        # Whether an id is new cannot be predicted, so it is written as if it were, without a branch.
+        key = distinct[found] = ids[i]
+        place = reverse[i]
+        while True:
+            number = min(table[place] & _UNSIGNED, found)
+            if distinct[number] == key:
+                break
             place = place + 1 if place + 1 < places else 0
-        if table[place] < 0:
-            table[place] = found
-            distinct[found] = key
-            found += 1
-        reverse[i] = table[place]
-    if address_of(counts):
-        for number in range(found):
-            counts[number] = 0
-        for i in range(start, stop):
-            counts[reverse[i]] += 1
+        table[place] = reverse[i] = number
+        found += number == found
     return found
+
+
+@kernel
+def tally(start: int, stop: int, reverse: Int32s, wide: Int64s, counts: Int64s) -> None:
+    """Copy `reverse` as int64, and count its numbers onto zeros. Runs in one piece."""
+    for i in range(start, stop):
+        wide[i] = reverse[i]
+        counts[reverse[i]] += 1
 
 
 @kernel

@@ -1,0 +1,125 @@
+"""Tables that run for a long time: the cost of eviction, memory, and checkpoints."""
+
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import keyrow as kr
+from benchmarks import harness, workloads
+from benchmarks.memory_peak import PeakMemory
+from benchmarks.workloads import SHAPES, Keyrow, id_of
+
+MILLION = 1_000_000
+
+
+def train(table, optimizer, numbers):
+    rows = table(id_of(numbers))
+    rows.backward(rows.detach())
+    optimizer.step()
+
+
+def endless_stream() -> None:
+    table, batch, readings = kr.Table(16, capacity=MILLION), 100_000, []
+    optimizer, start = kr.optim.RowwiseAdagrad(table), time.perf_counter()
+    for first in range(0, 100 * MILLION, batch):
+        numbers = torch.arange(first, first + batch)
+        numbers[::10] = torch.randint(1000, (batch // 10,))
+        train(table, optimizer, numbers)
+        if (first + batch) % (10 * MILLION) == 0:
+            readings.append(harness.memory_bytes() / 1e6)
+    print(
+        f"100,000,000 ids through a capacity of 1,000,000 took {time.perf_counter() - start:.0f} s "
+        f"and {table.stats()['evictions']:,} evictions. The process held from {min(readings):.0f} "
+        f"to {max(readings):.0f} MB, read after each tenth.\n"
+    )
+
+
+def eviction_cost():
+    """Both sides get the same ids, of which one in ten is new. One side grows, the other evicts."""
+    for shape in SHAPES:
+        sides = {"none": Keyrow(shape), **{p: Keyrow(shape, capacity=shape.rows, evict=p) for p in ("lru", "lfu")}}
+        numbers = workloads.draw(shape, "Zipf", 66)
+        new = numbers[:, :, ::10]
+        new[:] = shape.rows + torch.arange(new.numel()).view(new.shape)
+        for side in sides.values():
+            side.prepare(numbers)
+        times = harness.alternate(sides)
+        assert sides["lru"].tables[0].stats()["evictions"] >= new[:, 0].numel()
+        yield [shape.name, *(f"{t * 1e3:.2f} ({t / times['none']:.2f})" for t in times.values())]
+
+
+def grown(width, **limits):
+    """10,000,000 rows that came by training, and what the process gained beyond rows and state."""
+    table = kr.Table(width, **limits)
+    optimizer = kr.optim.RowwiseAdagrad(table)
+    with PeakMemory() as peak:
+        for numbers in torch.arange(10 * MILLION).split(50_000):
+            train(table, optimizer, numbers)
+    beyond = (peak.added - peak.transient) / len(table) - 4 * width - 4
+    print(
+        f"10,000,000 rows of {width}, {limits or 'no limits'}: {beyond:.0f} bytes a row beyond rows "
+        f"and state; the peak while growing was {peak.transient / peak.added:.0%} above the end."
+    )
+    return table
+
+
+def checkpoints(table: kr.Table, folder: Path) -> None:
+    state, times, memory = table.state_dict(), {}, {}
+
+    def torch_save():
+        with (folder / "state.pt").open("wb") as file:
+            torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def load():
+        kr.load(folder / "saved", twin := kr.Table(table.dim))
+        return twin
+
+    calls = {
+        "save": lambda: kr.save(folder / "saved", table),
+        "torch.save": torch_save,
+        "load": load,
+        "torch.load": lambda: torch.load(folder / "state.pt"),
+    }
+    for _ in range(4):
+        shutil.rmtree(folder)
+        folder.mkdir()
+        for name, call in calls.items():
+            with PeakMemory() as peak:
+                start = time.perf_counter()
+                result = call()
+                times.setdefault(name, []).append(time.perf_counter() - start)
+            memory[name] = max(memory.get(name, 0), peak.transient if result else peak.added)
+            if name == "load":
+                assert result.read(state["ids"][::999])[0].equal(state["rows"][::999])
+            del result
+    size, times = (folder / "state.pt").stat().st_size, {k: statistics.median(v) for k, v in times.items()}
+    print(f"\nA checkpoint of {size / 1e9:.2f} GB\n")
+    harness.print_table(
+        ["", "keyrow s", "torch s", "Time over torch's", "Extra memory"],
+        [
+            [name, f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}", f"{memory[name] / size:.1%}"]
+            for name in ("save", "load")
+            for ours, theirs in [(times[name], times[f"torch.{name}"])]
+        ],
+    )
+
+
+def main() -> None:
+    print(harness.describe_machine(), "\n")
+    endless_stream()
+    grown(16, capacity=10 * MILLION, ttl_steps=1000)
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoints(grown(64), Path(scratch))
+    print()
+    harness.print_table(["Shape", "Growing ms", "LRU ms", "LFU ms"], list(eviction_cost()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,12 @@
+#!/bin/sh
+# Run the GPU tests and then the GPU benchmark, from a bare checkout. Nothing is installed.
+# Needs torch, triton, numba, pyarrow, safetensors, typer, rich, pytest and hypothesis.
+set -eu
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+export PYTHONPATH="$PWD/src${PYTHONPATH:+:$PYTHONPATH}"
+
+"$python" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU")'
+"$python" -m pytest -q -m triton -k "not compiles_for" \
+    tests/gpu tests/embeddings tests/optim tests/ops tests/tables tests/checkpoint
+"$python" -m benchmarks.gpu
