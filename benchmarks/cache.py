@@ -21,7 +21,9 @@ def cold_fill(server: Server, ids: torch.Tensor, rows: torch.Tensor) -> None:
         assert values[-1] == rows[-1].numpy().tobytes()
 
     def fill(policy):
-        with kr.Cache(kr.RedisStore(server.url, key=KEY), kr.Payload(WIDTH), policy=policy) as cache:
+        with kr.Cache(
+            kr.RedisStore(server.url, key=KEY), kr.Payload(WIDTH), policy=policy
+        ) as cache:
             cache.prefetch(ids)
             cache.wait()
             assert len(cache) == ROWS
@@ -34,7 +36,10 @@ def cold_fill(server: Server, ids: torch.Tensor, rows: torch.Tensor) -> None:
     }
     times = harness.alternate(sides, blocks=5, steps=1)
     plain = next(iter(times.values()))
-    harness.print_table(["Cold fill", "Ids/s", "Ratio"], [[n, f"{ROWS / t:,.0f}", f"{plain / t:.2f}"] for n, t in times.items()])
+    harness.print_table(
+        ["Cold fill", "Ids/s", "Ratio"],
+        [[n, f"{ROWS / t:,.0f}", f"{plain / t:.2f}"] for n, t in times.items()],
+    )
 
 
 def hits(cache: kr.Cache, ids: torch.Tensor, rows: torch.Tensor) -> None:
@@ -42,25 +47,36 @@ def hits(cache: kr.Cache, ids: torch.Tensor, rows: torch.Tensor) -> None:
     for size in 4096, 81_920:
         picks = torch.randint(ROWS, (66, size))
         asked = list(ids[picks])
-        sides = {"ours": lambda n: cache.lookup(asked[n])[0], "theirs": lambda n: rows.index_select(0, picks[n])}
+        sides = {
+            "ours": lambda n: cache.lookup(asked[n])[0],
+            "theirs": lambda n: rows.index_select(0, picks[n]),
+        }
         assert sides["ours"](0).equal(sides["theirs"](0))
         ours, theirs = harness.alternate(sides).values()
-        results.append([f"{size:,}", f"{ours * 1e3:.3f}", f"{theirs * 1e3:.3f}", f"{ours / theirs:.2f}"])
-    harness.print_table(["Ids that hit", "`lookup` ms", "`index_select` ms", "Time over its"], results)
+        results.append(
+            [f"{size:,}", f"{ours * 1e3:.3f}", f"{theirs * 1e3:.3f}", f"{ours / theirs:.2f}"]
+        )
+    harness.print_table(
+        ["Ids that hit", "`lookup` ms", "`index_select` ms", "Time over its"], results
+    )
 
 
 def frozen(server: Server, warm: kr.Cache, ids: torch.Tensor) -> None:
     """The cold cache misses every id of every step, while its requests time out."""
     policy = kr.EnrichmentPolicy(timeout_ms=200)
     cold = kr.Cache(kr.RedisStore(server.url, key=KEY), kr.Payload(WIDTH), policy=policy)
-    head = torch.nn.Sequential(torch.nn.Linear(2 * WIDTH, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1))
+    head = torch.nn.Sequential(
+        torch.nn.Linear(2 * WIDTH, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1)
+    )
     table, times = kr.Table(WIDTH), {"warm": [], "frozen": []}
     optimizers = kr.optim.RowwiseAdagrad(table), torch.optim.SGD(head.parameters(), lr=1e-3)
     table(ids)
     server.process.send_signal(signal.SIGSTOP)
     for _ in range(20):
         for name, cache in ("warm", warm), ("frozen", cold):
-            emb = kr.Embeddings({"item": kr.Feature(table), "side": kr.Feature(cache, column="item")})
+            emb = kr.Embeddings(
+                {"item": kr.Feature(table), "side": kr.Feature(cache, column="item")}
+            )
             for batch in ids[torch.randint(ROWS, (100, 4096))]:
                 start = time.perf_counter()
                 head(emb({"item": batch}).concat()).square().mean().backward()
@@ -72,7 +88,10 @@ def frozen(server: Server, warm: kr.Cache, ids: torch.Tensor) -> None:
     cold.close()
     harness.print_table(
         ["Training step", "Median ms", "p99 ms"],
-        [[name, f"{statistics.median(own) * 1e3:.2f}", f"{np.percentile(own, 99) * 1e3:.2f}"] for name, own in times.items()],
+        [
+            [name, f"{statistics.median(own) * 1e3:.2f}", f"{np.percentile(own, 99) * 1e3:.2f}"]
+            for name, own in times.items()
+        ],
     )
 
 

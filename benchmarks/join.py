@@ -30,7 +30,11 @@ def write_ratings(path: Path, rows: int) -> Path:
     with pq.ParquetWriter(path, schema) as writer:
         for _ in range(rows // GROUP_ROWS):
             items = by_popularity[harness.zipf(rng, ITEMS, GROUP_ROWS)]
-            columns = [rng.integers(162_541, size=GROUP_ROWS), items, rng.integers(1, 11, GROUP_ROWS) / 2]
+            columns = [
+                rng.integers(162_541, size=GROUP_ROWS),
+                items,
+                rng.integers(1, 11, GROUP_ROWS) / 2,
+            ]
             writer.write_table(pa.table(columns, schema=schema))
     return path
 
@@ -61,7 +65,9 @@ def epoch(loader: kr.Loader, check: bool = False) -> float:
 def against_merlin(folder: Path, ratings: Path, python: str) -> list[float]:
     """Merlin runs in its own environment, and does an epoch for each line that it is sent."""
     command = [python, Path(__file__).with_name("merlin_side.py"), folder, ratings, str(BATCH)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as merlin:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as merlin:
 
         def theirs(check: bool = False) -> float:
             print(int(check), file=merlin.stdin, flush=True)
@@ -99,8 +105,18 @@ def main() -> None:
             ours, theirs = against_merlin(folder, ratings, arguments.merlin)
             bandwidth, moved = harness.copy_bandwidth(), ours * width * 4
             speeds = f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.1f}"
-            results.append([f"{width:,}", *speeds, f"{moved / 1e9:.1f}", f"{moved / bandwidth:.0%} of {bandwidth / 1e9:.1f}"])
-        harness.print_table(["Width", "keyrow rows/s", "Merlin rows/s", "Ratio", "GB/s", "Of a copy's GB/s"], results)
+            results.append(
+                [
+                    f"{width:,}",
+                    *speeds,
+                    f"{moved / 1e9:.1f}",
+                    f"{moved / bandwidth:.0%} of {bandwidth / 1e9:.1f}",
+                ]
+            )
+        harness.print_table(
+            ["Width", "keyrow rows/s", "Merlin rows/s", "Ratio", "GB/s", "Of a copy's GB/s"],
+            results,
+        )
         for rows in 2_500_000, 25_000_000:
             figures = memory_of_an_epoch(folder, write_ratings(folder / "large.parquet", rows))
             print(

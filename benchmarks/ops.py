@@ -21,7 +21,9 @@ def torch_sum(src, index, count):
 
 def torch_max(src, index, count):
     wide = index.view(-1, *[1] * (src.dim() - 1)).expand_as(src)
-    return src.new_zeros(count, *src.shape[1:]).scatter_reduce(0, wide, src, "amax", include_self=False)
+    return src.new_zeros(count, *src.shape[1:]).scatter_reduce(
+        0, wide, src, "amax", include_self=False
+    )
 
 
 def torch_logsumexp(src, index, count):
@@ -62,7 +64,10 @@ def scatters():
 def poolings():
     for rows, width, bags, length in (30_000, 64, 4096, 20), (30_000, 128, 1024, 100):
         table = torch.randn(rows, width, requires_grad=True)
-        picks, offsets = torch.randint(rows, (BATCHES, bags * length)), torch.arange(bags + 1) * length
+        picks, offsets = (
+            torch.randint(rows, (BATCHES, bags * length)),
+            torch.arange(bags + 1) * length,
+        )
         sides = (
             lambda n: kr.ops.ragged_embedding_segment_reduce(table, None, picks[n], offsets, "sum"),
             lambda n: functional.embedding_bag(picks[n], table, offsets[:-1], mode="sum"),
@@ -74,14 +79,21 @@ def uniques():
     rng = np.random.default_rng(0)
     pool = torch.from_numpy(rng.integers(-(2**63), 2**63, 1_000_000))
     for size in 100_000, 1_000_000:
-        draws = {"Zipf": harness.zipf(rng, len(pool), BATCHES * size), "uniform": rng.integers(len(pool), size=BATCHES * size)}
+        draws = {
+            "Zipf": harness.zipf(rng, len(pool), BATCHES * size),
+            "uniform": rng.integers(len(pool), size=BATCHES * size),
+        }
         for name, drawn in draws.items():
             ids = pool[drawn].view(BATCHES, size)
             sides = {
                 "ours": lambda n: kr.ops.unique(ids[n % BATCHES]),
-                "theirs": lambda n: torch.unique(ids[n % BATCHES], return_inverse=True, return_counts=True),
+                "theirs": lambda n: torch.unique(
+                    ids[n % BATCHES], return_inverse=True, return_counts=True
+                ),
             }
-            (a, a_reverse, a_counts), (b, b_reverse, b_counts) = (side(0) for side in sides.values())
+            (a, a_reverse, a_counts), (b, b_reverse, b_counts) = (
+                side(0) for side in sides.values()
+            )
             assert a[a_reverse].equal(b[b_reverse])
             assert a_counts[a_reverse].equal(b_counts[b_reverse])
             times = harness.alternate(sides, blocks=4, steps=5)
@@ -94,18 +106,28 @@ def kernel_choice():
     segments = {
         "2 rows each": (100_000, rng.integers(100_000, size=size)),
         "2,000 rows each": (100, rng.integers(100, size=size)),
-        "one has half the rows": (10_000, rng.integers(10_000, size=size) * (rng.random(size) < 0.5)),
+        "one has half the rows": (
+            10_000,
+            rng.integers(10_000, size=size) * (rng.random(size) < 0.5),
+        ),
     }
     for name, (count, index) in segments.items():
         for width in 1, 64:
             src, index, every = torch.randn(size, width), torch.as_tensor(index), torch.arange(size)
-            ordered, offsets = index.sort().values, functional.pad(index.bincount(minlength=count).cumsum(0), (1, 0))
+            ordered, offsets = (
+                index.sort().values,
+                functional.pad(index.bincount(minlength=count).cumsum(0), (1, 0)),
+            )
             times = harness.alternate(
                 {
                     "streamed": lambda _: kr.ops.scatter_sum(src, index, count),
-                    "sorted first": lambda _: kr.ops.segment_sum_sparse(src, None, every, index, count),
+                    "sorted first": lambda _: kr.ops.segment_sum_sparse(
+                        src, None, every, index, count
+                    ),
                     "streamed, in order": lambda _: kr.ops.scatter_sum(src, ordered, count),
-                    "by offsets": lambda _: kr.ops.ragged_embedding_segment_reduce(src, None, every, offsets, "sum"),
+                    "by offsets": lambda _: kr.ops.ragged_embedding_segment_reduce(
+                        src, None, every, offsets, "sum"
+                    ),
                 }
             )
             yield [name, width, *(f"{seconds * 1e3:.2f}" for seconds in times.values())]
@@ -114,7 +136,9 @@ def kernel_choice():
 def jrc():
     def run(size):
         logits = torch.randn(size, 2, requires_grad=True)
-        loss = kr.losses.jrc_loss(logits, torch.randint(2, (size,)), torch.randint(size // 20, (size,)))
+        loss = kr.losses.jrc_loss(
+            logits, torch.randint(2, (size,)), torch.randint(size // 20, (size,))
+        )
         loss.backward()
         assert math.isfinite(loss.item())
 
@@ -123,13 +147,17 @@ def jrc():
         run(1_000_000)
     start = time.perf_counter()
     run(1_000_000)
-    print(f"JRC on 1,000,000 samples: {peak.added / 1e6:.0f} MB, {(time.perf_counter() - start) * 1e3:.0f} ms\n")
+    print(
+        f"JRC on 1,000,000 samples: {peak.added / 1e6:.0f} MB, {(time.perf_counter() - start) * 1e3:.0f} ms\n"
+    )
 
 
 def main():
     print(harness.describe_machine(), "\n")
     jrc()
-    harness.print_table(["Op", "Input", "keyrow ms", "PyTorch ms", "Ratio"], [*scatters(), *poolings(), *uniques()])
+    harness.print_table(
+        ["Op", "Input", "keyrow ms", "PyTorch ms", "Ratio"], [*scatters(), *poolings(), *uniques()]
+    )
     print()
     ways = ["Streamed ms", "Sorted first ms", "In order: streamed ms", "In order: by offsets ms"]
     harness.print_table(["Segments", "Width", *ways], list(kernel_choice()))

@@ -25,7 +25,9 @@ class TorchRec:
             for name in self.names
         ]
         bags = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
-        _apply_optimizer_in_backward(RowWiseAdagrad, bags.parameters(), {"lr": workloads.LR, "eps": 1e-8})
+        _apply_optimizer_in_backward(
+            RowWiseAdagrad, bags.parameters(), {"lr": workloads.LR, "eps": 1e-8}
+        )
         self.model = DistributedModelParallel(bags, device=torch.device("cpu"))
         for weight in self.model.state_dict().values():
             for shard in weight.local_shards():
@@ -33,8 +35,13 @@ class TorchRec:
                 shard.tensor.copy_(first[row : row + rows, column : column + columns])
 
     def prepare(self, numbers: torch.Tensor) -> None:
-        lengths = torch.full((self.shape.tables * self.shape.batch,), self.shape.bag, dtype=torch.int32)
-        self.batches = [torchrec.KeyedJaggedTensor(self.names, own.flatten(), lengths=lengths) for own in numbers]
+        lengths = torch.full(
+            (self.shape.tables * self.shape.batch,), self.shape.bag, dtype=torch.int32
+        )
+        self.batches = [
+            torchrec.KeyedJaggedTensor(self.names, own.flatten(), lengths=lengths)
+            for own in numbers
+        ]
         # Its output has the features in the order of its plan.
         self.order = [self.names.index(name) for name in self.model(self.batches[0]).wait().keys()]  # noqa: SIM118
         self.gradient = self.reordered(workloads.gradient_for(self.shape), self.order)
@@ -60,7 +67,9 @@ def run(rank: int, folder: str) -> None:
                 side.prepare(workloads.draw(shape, distribution, 66, seed=rank))
             ours, theirs = sides.values()
             workloads.check_same(lambda step: theirs.reordered(ours(step), theirs.order), theirs)
-            results.append([shape.name, distribution, *harness.cells(*harness.alternate(sides).values())])
+            results.append(
+                [shape.name, distribution, *harness.cells(*harness.alternate(sides).values())]
+            )
         sides = side = ours = theirs = None
     if rank == 0:
         print(harness.describe_machine("torchrec"), "\n")

@@ -27,7 +27,9 @@ print(time.perf_counter() - start)
 def seconds(package_parent: Path, home: Path) -> float:
     environment = os.environ | {"PYTHONPATH": str(package_parent), "XDG_CACHE_HOME": str(home)}
     command = [sys.executable, "-c", FIRST_STEP]
-    return float(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    return float(
+        subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+    )
 
 
 def main() -> None:

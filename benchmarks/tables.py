@@ -42,7 +42,10 @@ def endless_stream() -> None:
 def eviction_cost():
     """Both sides get the same ids, of which one in ten is new. One side grows, the other evicts."""
     for shape in SHAPES:
-        sides = {"none": Keyrow(shape), **{p: Keyrow(shape, capacity=shape.rows, evict=p) for p in ("lru", "lfu")}}
+        sides = {
+            "none": Keyrow(shape),
+            **{p: Keyrow(shape, capacity=shape.rows, evict=p) for p in ("lru", "lfu")},
+        }
         numbers = workloads.draw(shape, "Zipf", 66)
         new = numbers[:, :, ::10]
         new[:] = shape.rows + torch.arange(new.numel()).view(new.shape)
@@ -87,10 +90,13 @@ def checkpoints(table: kr.Table, folder: Path) -> None:
         "load": load,
         "torch.load": lambda: torch.load(folder / "state.pt"),
     }
-    for _ in range(4):
-        shutil.rmtree(folder)
-        folder.mkdir()
+    for _ in range(3):
         for name, call in calls.items():
+            # Untimed: a virtual machine's host is slow to hand over memory that was never used.
+            call()
+            if "save" in name:
+                remove = shutil.rmtree if name == "save" else Path.unlink
+                remove(folder / ("saved" if name == "save" else "state.pt"))
             with PeakMemory() as peak:
                 start = time.perf_counter()
                 result = call()
@@ -99,12 +105,21 @@ def checkpoints(table: kr.Table, folder: Path) -> None:
             if name == "load":
                 assert result.read(state["ids"][::999])[0].equal(state["rows"][::999])
             del result
-    size, times = (folder / "state.pt").stat().st_size, {k: statistics.median(v) for k, v in times.items()}
+    size, times = (
+        (folder / "state.pt").stat().st_size,
+        {k: statistics.median(v) for k, v in times.items()},
+    )
     print(f"\nA checkpoint of {size / 1e9:.2f} GB\n")
     harness.print_table(
         ["", "keyrow s", "torch s", "Time over torch's", "Extra memory"],
         [
-            [name, f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}", f"{memory[name] / size:.1%}"]
+            [
+                name,
+                f"{ours:.2f}",
+                f"{theirs:.2f}",
+                f"{ours / theirs:.2f}",
+                f"{memory[name] / size:.1%}",
+            ]
             for name in ("save", "load")
             for ours, theirs in [(times[name], times[f"torch.{name}"])]
         ],

@@ -17,7 +17,9 @@ for name in sys.argv[1:]:
 
 def start(script, *arguments, **environment):
     command = [sys.executable, "-c", script, *arguments]
-    return subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, env=os.environ | environment, stdout=subprocess.PIPE, text=True
+    )
 
 
 def printed(process):

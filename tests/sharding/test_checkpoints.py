@@ -79,7 +79,8 @@ def test_too_small_a_capacity_and_a_damaged_file_are_refused_on_every_rank(tmp_p
     assert all("rank-00001" in str(error) for error in ranks.outcomes(3, second_half, tmp_path))
 
 
-def save_until(folder, fault):
+def save_until(folder, fault, shared_memory="1"):
+    os.environ["KEYROW_SHARED_MEMORY"] = shared_memory
     table, optimizer = job()
     step(table, optimizer, IDS)
     kr.save(folder, table, optimizers=[optimizer], extra="first")
@@ -106,10 +107,11 @@ def test_a_save_that_fails_on_one_rank_fails_on_all(tmp_path):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_rank_fails_the_others_and_fewer_ranks_carry_on(tmp_path, fault):
+@pytest.mark.parametrize("shared_memory", ["0", "1"])
+def test_a_lost_rank_fails_the_others_and_fewer_ranks_carry_on(tmp_path, fault, shared_memory):
     ranks.run(2, warm_up, tmp_path / "warm")
     outcomes = ranks.outcomes(
-        3, save_until, tmp_path, fault, group_timeout=4, timeout=12, fresh=True
+        3, save_until, tmp_path, fault, shared_memory, group_timeout=6, timeout=15, fresh=True
     )
     assert [type(outcomes[rank]) for rank in (0, 2)] == [RankError] * 2
     results = ranks.run(2, carry_on, tmp_path)

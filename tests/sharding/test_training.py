@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import os
 import random
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -52,11 +54,17 @@ def bag_of(sample, name):
     return draw.choices(IDS, k=1 if name == "one" else draw.choice([0, 2, 25, 30]))
 
 
-def train(optimizer, limits, find_unused=False):
+def over_gloo(model):
+    """Shard as ranks on different machines do, without shared memory."""
+    with mock.patch.dict(os.environ, KEYROW_SHARED_MEMORY="0"):
+        return kr.shard(model, dist.new_group())
+
+
+def train(optimizer, limits, find_unused=False, shard=kr.shard):
     """Two steps of two accumulated batches each, and then a test."""
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     torch.manual_seed(rank)
-    model = wrapped = kr.shard(Model(**limits))
+    model = wrapped = shard(Model(**limits))
     if size > 1:
         wrapped = DistributedDataParallel(model, find_unused_parameters=find_unused)
     optimizers = (
@@ -85,9 +93,10 @@ def train(optimizer, limits, find_unused=False):
     ],
     ids=str,
 )
-def test_ranks_train_the_same_weights_as_one_process(size, optimizer, limits, find_unused):
+@pytest.mark.parametrize("shard", [kr.shard, over_gloo])
+def test_ranks_train_the_same_weights_as_one_process(size, optimizer, limits, find_unused, shard):
     *tables, rest = train(optimizer, limits)
-    results = ranks.run(size, train, optimizer, limits, find_unused)
+    results = ranks.run(size, train, optimizer, limits, find_unused, shard)
     for number, expected in enumerate(tables):
         shards = [result[number] for result in results]
         assert sorted(key for shard in shards for key in shard) == sorted(expected)
@@ -161,7 +170,7 @@ def test_gradients_are_divided_by_the_world_size():
 
 
 def count_collectives(tables):
-    emb = kr.shard(kr.Embeddings({str(n): kr.Feature(kr.Table(2)) for n in range(tables)}))
+    emb = over_gloo(kr.Embeddings({str(n): kr.Feature(kr.Table(2)) for n in range(tables)}))
     optimizer, batch = kr.optim.SGD(emb), dict.fromkeys(emb.features, torch.arange(9))
     router, calls, call = emb.source_0._shard.router, [], dist.all_to_all_single
     for _ in range(50):
@@ -250,3 +259,21 @@ def test_metrics_cover_all_ranks():
     )
     expected = kr.metrics.auc(scores, labels), kr.metrics.grouped_auc(scores, labels, sessions)
     assert ranks.run(3, metrics_of, scores, labels, sessions) == [pytest.approx(expected)] * 3
+
+
+def transport_when_rank_1_cannot_see_the_others(blind):
+    with (
+        mock.patch("os.readlink", side_effect=OSError)
+        if blind and dist.get_rank()
+        else contextlib.nullcontext()
+    ):
+        table = kr.shard(kr.Table(2, seed=0), dist.new_group())
+    rows = table(torch.arange(300_000))
+    return type(table._shard.router.wire._post).__name__, rows.equal(
+        kr.Table(2, seed=0)(torch.arange(300_000))
+    )
+
+
+@pytest.mark.parametrize(("blind", "post"), [(False, "SharedPost"), (True, "GlooPost")])
+def test_memory_is_shared_only_if_all_ranks_can(blind, post):
+    assert ranks.run(2, transport_when_rank_1_cannot_see_the_others, blind) == [(post, True)] * 2

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from keyrow.checkpoint.reading import Layer, Part
 from keyrow.kernels.cpu.eviction import ERA_SHIFT
 from keyrow.pooling.owners import owners_of
 from keyrow.sharding.team import Team
+from keyrow.tables.memory import AnyColumn
 from keyrow.tables.snapshot import WAITING, Restoration, fields_of
 from keyrow.tables.storage import Storage
 from keyrow.tables.table import Table
@@ -31,10 +33,19 @@ def restore(table: Table, parts: Sequence[Part], keep_state: bool) -> tuple[Rest
     header = _with_state(part.header, keep_state)
     restoration = Restoration(table, header)
     restoration.reserve(header["extent"])
-    for layer in part.layers():
-        _fill(restoration.storage, layer, layer.slots)
-    restoration.finish(header["extent"], part.sides)
-    storage = restoration.storage
+    storage, sides = restoration.storage, part.sides
+
+    def fill(fields: Mapping[str, AnyColumn]) -> None:
+        for layer in part.layers():
+            _fill(fields, layer, layer.slots)
+
+    # Rows and optimizer state are read beside the rest, and while the index is built.
+    with ThreadPoolExecutor(torch.get_num_threads(), "keyrow-load") as helpers:
+        reads = [helpers.submit(fill, {name: column}) for name, column in storage.columns.items()]
+        fill({k: column for k, column in fields_of(storage).items() if k not in storage.columns})
+        restoration.finish(header["extent"], sides)
+        for read in reads:
+            read.result()
     policies = bool(storage.eviction), bool(storage.expiry)
     return restoration, header == part.header and policies == (
         bool(header["eviction"]),
@@ -46,8 +57,8 @@ def _with_state(header: dict[str, Any], keep_state: bool) -> dict[str, Any]:
     return header if keep_state else header | {"columns": {"rows": header["dim"]}}
 
 
-def _fill(storage: Storage, layer: Layer, slots: np.ndarray) -> None:
-    for name, column in fields_of(storage).items():
+def _fill(fields: Mapping[str, AnyColumn], layer: Layer, slots: np.ndarray) -> None:
+    for name, column in fields.items():
         for place, values in layer.pieces(name, column.width, column.dtype):
             column.scatter(slots[place], values)
 
@@ -74,7 +85,7 @@ def _dealt_anew(table: Table, parts: Sequence[Part], team: Team, keep_state: boo
             slots = np.where(kept, extent + kept.cumsum() - 1, -1).astype(np.int32)
             extent += int(kept.sum())
             restoration.reserve(extent)
-            _fill(restoration.storage, layer, slots)
+            _fill(fields_of(restoration.storage), layer, slots)
         if (eviction := restoration.storage.eviction) and header["eviction"]:
             _reset_clocks(eviction.uses.flat(extent)[first:], part.header, header)
     restoration.finish(extent, {"free": _NO_SLOTS, "removed": removed, **waiting})

@@ -23,8 +23,8 @@ from keyrow.tables.memory import AnyColumn
 from keyrow.tables.table import Table
 from keyrow.tables.tensorfile import TensorWriter
 
-# Small enough to be still in the core's cache when it is hashed and written.
-_PIECE_BYTES = 512 << 10
+# Small enough to be still in the cache when it is hashed and written.
+_PIECE_BYTES = 2 << 20
 _DEVICE_PIECE_BYTES = 32 << 20
 
 

@@ -26,7 +26,9 @@ class Workspace:
         """The rows of these ids, and the mask of the found."""
         rows = self._buffers.tensor((len(ids), table.dim), table.dtype)
         shares = max(min(self._threads, rows.nbytes // _BYTES_A_THREAD), 1)
-        first, *others = (slice(*ends) for ends in pairwise(len(ids) * n // shares for n in range(shares + 1)))
+        first, *others = (
+            slice(*ends) for ends in pairwise(len(ids) * n // shares for n in range(shares + 1))
+        )
 
         def read(share: slice) -> np.ndarray:
             return table.read(ids[share], out=rows[share])[1].numpy()

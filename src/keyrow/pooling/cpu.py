@@ -76,12 +76,22 @@ def row_gradients(requests: Sequence[tuple[Sequence[Block], int]]) -> list[Tenso
     results, updates = dense_updates(requests, empty)
     # Most rows get a gradient, so zeroing all of them first would write them twice.
     counts = [update.extent for update in updates]
-    for update, stamps in zip(updates, torch.zeros(sum(counts), dtype=torch.int32, device="cpu").split_with_sizes(counts), strict=True):
+    for update, stamps in zip(
+        updates,
+        torch.zeros(sum(counts), dtype=torch.int32, device="cpu").split_with_sizes(counts),
+        strict=True,
+    ):
         update.stamps, update.stamp = stamps, 1
     apply("keep", updates)
     clear_unstamped.launch(
         [
-            (u.extent, _PIECE // 4, rows.data_ptr(), u.width * rows.element_size(), u.stamps.data_ptr())
+            (
+                u.extent,
+                _PIECE // 4,
+                rows.data_ptr(),
+                u.width * rows.element_size(),
+                u.stamps.data_ptr(),
+            )
             for u, rows in zip(updates, results, strict=True)
         ]
     )
@@ -160,7 +170,9 @@ class Groups:
         elif width:
             scatter.wide(step, dtype)(size, size, width, *operands, grain=piece)
 
-    def _reduce_narrow(self, step: str, rows: Any, others: Any, first: Tensor, second: Any, out: Any) -> None:
+    def _reduce_narrow(
+        self, step: str, rows: Any, others: Any, first: Tensor, second: Any, out: Any
+    ) -> None:
         """Pieces of the rows reduce apart, and are then merged. Their number depends on sizes alone."""
         size, count = len(self._index), self._count
         affordable = 1 if step == "claim" else min(size // max(8 * count, _PIECE), _MOST_PARTS)

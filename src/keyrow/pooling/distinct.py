@@ -14,7 +14,9 @@ def distinct_all(arrays: Sequence[np.ndarray]) -> list[tuple[np.ndarray, np.ndar
     """For each contiguous int64 array, its distinct values and the int32 `reverse` into them."""
     places = [kernels.places_for(len(ids)) for ids in arrays]
     scratch = _tables.array(sum(places), np.int32)
-    results = [(_results.array(len(ids), np.int64), _results.array(len(ids), np.int32)) for ids in arrays]
+    results = [
+        (_results.array(len(ids), np.int64), _results.array(len(ids), np.int32)) for ids in arrays
+    ]
     jobs, table = [], address_of(scratch)
     for ids, size, outputs in zip(arrays, places, results, strict=True):
         work = len(ids), max(len(ids), 1), address_of(ids), table, size

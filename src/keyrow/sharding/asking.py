@@ -5,6 +5,7 @@ the distinct ids, one to a bag. In the styles SUMS and WEIGHTED_SUMS they are th
 the real bags, which sends less where bags are long. Each rank picks the style of each request.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -51,21 +52,15 @@ def prepare(requests: Sequence[Request], ranks: int) -> tuple[list[Ask], np.ndar
         sharing.setdefault((id(request.table), id(request.ids)), []).append(number)
     asks = [Ask() for _ in requests]
     firsts = [numbers[0] for numbers in sharing.values()]
-    entries = [requests[number].ids.numpy() for number in firsts]
-    dealing = []
-    for numbers, ids, (distinct, reverse) in zip(
-        sharing.values(), entries, distinct_all(entries), strict=True
-    ):
-        request, ask = requests[numbers[0]], asks[numbers[0]]
-        for other in numbers[1:]:
-            asks[other].same_as = numbers[0]
-        if len(numbers) == 1 and _sums_send_less(request, len(distinct), ranks):
-            ask.style = SUMS if request.bags.weights is None else WEIGHTED_SUMS
-        ask.reverse = reverse
-        dealing.append((distinct, None) if ask.style == ROWS else (ids, request.bags))
+    for first, *others in sharing.values():
+        for other in others:
+            asks[other].same_as = first
+    dealing = _choose_styles(
+        requests, asks, {own[0]: len(own) > 1 for own in sharing.values()}, ranks
+    )
 
     shapes = np.zeros((len(requests), ranks, 3), np.int64)
-    all_dealt, sizes = deal_all(dealing, ranks)
+    all_dealt, sizes = deal_all([dealing[number] for number in firsts], ranks)
     shapes[firsts, :, 1] = shapes[firsts, :, 2] = sizes
     for number, dealt in zip(firsts, all_dealt, strict=True):
         (table, _, bags, *_), ask = requests[number], asks[number]
@@ -101,18 +96,46 @@ def pooling_of(request: Request, ask: Ask, rows: Tensor, found: Tensor, ranks: i
     return Pooling.of_matrix(rows, slots, Bags(bags.count, ranks, weights=factors), SUM)
 
 
-def _sums_send_less(request: Request, distinct: int, ranks: int) -> bool:
+def _choose_styles(
+    requests: Sequence[Request], asks: list[Ask], firsts: dict[int, bool], ranks: int
+) -> dict[int, tuple[np.ndarray, Bags | None]]:
+    """What to deal out for each of `firsts`, which says whether others share a request's rows."""
+    limits = {
+        n: math.inf if shared else _most_rows(requests[n], ranks) for n, shared in firsts.items()
+    }
+    entries = {number: requests[number].ids.numpy() for number in firsts}
+    # A long request's first ids often show already that it has too many distinct ones.
+    long = [number for number in firsts if 4 * limits[number] < len(entries[number])]
+    probes = distinct_all([entries[number][: 4 * int(limits[number])] for number in long])
+    summed = {n for n, (distinct, _) in zip(long, probes, strict=True) if len(distinct) > limits[n]}
+    others = [number for number in firsts if number not in summed]
+    dealing: dict[int, tuple[np.ndarray, Bags | None]] = {}
+    for number, (distinct, reverse) in zip(
+        others, distinct_all([entries[n] for n in others]), strict=True
+    ):
+        if len(distinct) <= limits[number]:
+            asks[number].reverse, dealing[number] = reverse, (distinct, None)
+    for number in firsts:
+        if number not in dealing:
+            bags = requests[number].bags
+            asks[number].style = SUMS if bags.weights is None else WEIGHTED_SUMS
+            dealing[number] = entries[number], bags
+    return dealing
+
+
+def _most_rows(request: Request, ranks: int) -> float:
+    """The number of distinct ids above which sums send less than rows."""
     bags, weights = request.bags, request.bags.weights
     # These need the rows themselves, or a wait for the device.
     if request.mode == MAX or request.distinct:
-        return False
+        return math.inf
     if weights is not None and (weights.requires_grad or not weights.is_cpu):
-        return False
+        return math.inf
     there_and_back = 8 * request.table.dim
     as_sums = bags.entries * (8 if weights is None else 12) + ranks * bags.count * (
         4 + there_and_back
     )
-    return as_sums < distinct * (8 + there_and_back)
+    return as_sums / (8 + there_and_back)
 
 
 def _factors(bags: Bags, mode: int) -> np.ndarray:

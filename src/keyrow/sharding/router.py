@@ -44,8 +44,8 @@ class _Ticket:
 class Router:
     """One for each team. Its methods are collective, apart from the last two."""
 
-    def __init__(self, team: Team) -> None:
-        self.team, self.wire = team, Wire(team)
+    def __init__(self, team: Team, timeout_s: float) -> None:
+        self.team, self.wire = team, Wire(team, timeout_s)
         self._lookups = 0
         self._tickets: weakref.WeakValueDictionary[int, _Ticket] = weakref.WeakValueDictionary()
         self._served: dict[int, tuple[list[Table], list[Service]]] = {}

@@ -73,15 +73,17 @@ def router_for(team: Team) -> tuple[Router, "itertools.count[int]"]:
     """The router of a user's group, on a group of its own, and the next numbers for its tables."""
     if team.group not in _routers:
         on_gpus = "nccl" in dist.get_backend(team.group)
-        backend = team.group._get_backend(torch.device("cuda" if on_gpus else "cpu"))
+        timeout = team.group._get_backend(
+            torch.device("cuda" if on_gpus else "cpu")
+        ).options._timeout
         own = dist.new_group(
             dist.get_process_group_ranks(team.group),
-            timeout=backend.options._timeout,
+            timeout=timeout,
             # Ids always travel between hosts, where the index is.
             backend="cpu:gloo,cuda:nccl" if on_gpus else "gloo",
             use_local_synchronization=team.size < dist.get_world_size(),
         )
-        _routers[team.group] = Router(Team(own)), itertools.count()
+        _routers[team.group] = Router(Team(own), timeout.total_seconds()), itertools.count()
     return _routers[team.group]
 
 

@@ -12,6 +12,11 @@ from keyrow.tables.table import Table
 
 T = TypeVar("T")
 
+LOST_RANK = (
+    "another rank has died, or did not make the same call in time. Restart the job from its last "
+    "checkpoint."
+)
+
 
 class Team:
     """The ranks of a process group or, without one, this process alone."""
@@ -70,10 +75,7 @@ def peer_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise RankError(
-            "another rank has died, or did not make the same call in time. Restart the job from "
-            f"its last checkpoint. ({error})"
-        ) from error
+        raise RankError(f"{LOST_RANK} ({error})") from error
 
 
 def _public_name(error: Exception) -> str:

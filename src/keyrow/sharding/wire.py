@@ -11,6 +11,7 @@ from torch import Tensor
 from keyrow.buffers import Buffers, address_of
 from keyrow.errors import UsageError
 from keyrow.kernels.cpu.rows import copy_blocks
+from keyrow.sharding.post import GlooPost, SharedPost
 from keyrow.sharding.team import Team, peer_errors
 
 _ANNOUNCED_WORDS = 1024
@@ -18,8 +19,9 @@ _WORD, _WORDS_A_LINE = 4, 16
 
 
 class Wire:
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Team, timeout_s: float) -> None:
         self._team, self._buffers = team, Buffers(keep=16)
+        self._post = SharedPost.among(team, timeout_s) or GlooPost(team)
 
     def announce(self, purpose: int, words: np.ndarray) -> list[np.ndarray]:
         """Send row r of an int64 matrix to rank r, and give each rank's row for this one.
@@ -31,8 +33,7 @@ class Wire:
         sent = np.zeros((size, _ANNOUNCED_WORDS), np.int64)
         sent[:, :2] = purpose, words.shape[1]
         sent[:, 2 : 2 + words.shape[1]] = words[:, :room]
-        heard = np.empty_like(sent)
-        self._all_to_all(torch.from_numpy(heard), torch.from_numpy(sent))
+        heard = self._swap_rows(sent)
         if (astray := heard[:, 0] != purpose).any():
             raise UsageError(
                 f"ranks {self._team.rank} and {astray.argmax()} are at different calls. Every rank "
@@ -41,10 +42,9 @@ class Wire:
         lengths = heard[:, 1].tolist()
         rows = heard[:, 2:]
         if (extra := max(lengths) - room) > 0:
-            sent, heard = np.zeros((2, size, extra), np.int64)
+            sent = np.zeros((size, extra), np.int64)
             sent[:, : max(words.shape[1] - room, 0)] = words[:, room:]
-            self._all_to_all(torch.from_numpy(heard), torch.from_numpy(sent))
-            rows = np.concatenate([rows, heard], axis=1)
+            rows = np.concatenate([rows, self._swap_rows(sent)], axis=1)
         return [row[:length] for row, length in zip(rows, lengths, strict=True)]
 
     def exchange(
@@ -63,7 +63,7 @@ class Wire:
     def _exchange_on_host(
         self, parts: Mapping[int, Any], sent: np.ndarray, received: np.ndarray
     ) -> tuple[Tensor, list[int]]:
-        rank, bases = self._team.rank, np.zeros(len(sent), np.int64)
+        bases = np.zeros(len(sent), np.int64)
         for number, part in parts.items():
             bases[number] = part.data_ptr() if isinstance(part, Tensor) else address_of(part)
         padded = -(-received.sum(1) // _WORDS_A_LINE) * _WORDS_A_LINE
@@ -71,18 +71,24 @@ class Wire:
         result = self._buffers.tensor((int(padded.sum()),), torch.float32)
         sources = bases[:, None] + _WORD * (sent.cumsum(1) - sent)
         targets = result.data_ptr() + _WORD * (starts[:, None] + received.cumsum(1) - received)
-        # A rank's own pieces go straight to their places.
-        _copy(sources[:, rank], targets[:, rank], sent[:, rank])
-        outgoing, incoming = sent.T.copy(), received.T.copy()
-        outgoing[rank] = incoming[rank] = 0
-        outbox, inbox = (
-            self._buffers.tensor((int(sizes.sum()),), torch.float32)
-            for sizes in (outgoing, incoming)
-        )
-        _copy(sources.T, _places_in(outbox, outgoing), outgoing)
-        self._all_to_all(inbox, outbox, incoming.sum(1).tolist(), outgoing.sum(1).tolist())
-        _copy(_places_in(inbox, incoming), targets.T, incoming)
+        self._carry(sources.T, _WORD * sent.T, targets.T, _WORD * received.T)
         return result, starts.tolist()
+
+    def _swap_rows(self, sent: np.ndarray) -> np.ndarray:
+        heard, sizes = np.empty_like(sent), np.full((len(sent), 1), sent.strides[0])
+        places = sizes.cumsum(0) - sizes
+        self._carry(address_of(sent) + places, sizes, address_of(heard) + places, sizes.copy())
+        return heard
+
+    def _carry(
+        self, sources: np.ndarray, leaving: np.ndarray, targets: np.ndarray, arriving: np.ndarray
+    ) -> None:
+        """Addresses and sizes in bytes, a row for each rank. This rank's own go straight across."""
+        rank = self._team.rank
+        _copy(sources[rank], targets[rank], leaving[rank])
+        leaving[rank] = arriving[rank] = 0
+        _copy(sources, _places_from(self._post.outbox(leaving.sum(1)), leaving), leaving)
+        _copy(_places_from(self._post.deliver(arriving.sum(1)), arriving), targets, arriving)
 
     def _exchange_on_device(
         self, parts: Mapping[int, Tensor], sent: np.ndarray, received: np.ndarray, device: Any
@@ -93,28 +99,21 @@ class Wire:
         if "nccl" not in dist.get_backend(self._team.group):
             outbox = outbox.cpu()
         inbox = outbox.new_empty(int(received.sum()))
-        self._all_to_all(inbox, outbox, received.sum(0).tolist(), sent.sum(0).tolist())
+        with peer_errors():
+            splits = received.sum(0).tolist(), sent.sum(0).tolist()
+            dist.all_to_all_single(inbox, outbox, *splits, group=self._team.group)
         totals = received.sum(1)
         filled = received[totals > 0]
         arrived = inbox.to(device).split(filled.T.ravel().tolist()) if len(filled) else ()
         ordered = [arrived[rank * len(filled) + k] for k in range(len(filled)) for rank in ranks]
         return torch.cat([nothing, *ordered]), (totals.cumsum() - totals).tolist()
 
-    def _all_to_all(
-        self,
-        inbox: Tensor,
-        outbox: Tensor,
-        arriving: list[int] | None = None,
-        leaving: list[int] | None = None,
-    ) -> None:
-        with peer_errors():
-            dist.all_to_all_single(inbox, outbox, arriving, leaving, group=self._team.group)
+
+def _places_from(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return starts[:, None] + sizes.cumsum(1) - sizes
 
 
-def _places_in(box: Tensor, sizes: np.ndarray) -> np.ndarray:
-    return box.data_ptr() + _WORD * (sizes.cumsum().reshape(sizes.shape) - sizes)
-
-
-def _copy(sources: np.ndarray, targets: np.ndarray, words: np.ndarray) -> None:
-    some = words > 0
-    copy_blocks(int(some.sum()), sources[some], targets[some], _WORD * words[some], grain=1)
+def _copy(sources: np.ndarray, targets: np.ndarray, sizes: np.ndarray) -> None:
+    some = sizes > 0
+    sizes = sizes[some]
+    copy_blocks(len(sizes), sources[some], targets[some], sizes, grain=1)

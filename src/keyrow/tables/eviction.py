@@ -10,8 +10,8 @@ from keyrow.tables.memory import Column
 
 POLICIES = ("lru", "lfu")
 
-# A victim is the worst of at least _SAMPLE rows, and of more while a call looks at under _EFFORT
-# rows in all. So small tables evict exactly.
+# A victim is the worst of _SAMPLE rows. In a table of up to _EFFORT rows it is the worst of more,
+# as long as a call looks at no more than that many in all. So small tables evict exactly.
 _SAMPLE, _EFFORT = 16, 1 << 15
 # LFU counts halve after this many uses for each row of capacity, as in TinyLFU.
 _USES_PER_ERA, _SHORTEST_ERA = 10, 1000
@@ -48,7 +48,7 @@ class Eviction:
 
     def victims_job(self, victims: np.ndarray, extent: int) -> Job:
         """The job for `kernels.choose_victims`; its result is the new `hand`."""
-        stride = -(-extent // max(_SAMPLE, _EFFORT // len(victims)))
+        stride = -(-extent // max(_SAMPLE, _EFFORT // len(victims) if extent <= _EFFORT else 0))
         work = len(victims), len(victims), self.uses.address, extent, self.hand % stride, stride
         clocks = self.tick, self.ticks_this_step, self.era
         return *work, *clocks, self.policy == "lfu", address_of(victims)

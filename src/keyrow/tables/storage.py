@@ -165,28 +165,28 @@ def place_all(placements: Sequence[Placement], *, pin: bool) -> list[np.ndarray]
     The caller sets the new rows, then calls `evict_all`. Inserting before evicting spares a dedupe,
     for one batch of extra slots. Ids that could not stay are refused, and remain MISSING.
     """
-    for storage, ids, _, missing in placements:
+    # Where the pinned rows might fill the table, they are counted first, to know the room left.
+    tight = []
+    for storage, ids, slots, missing in placements:
         eviction = storage.eviction
         storage.reserve(min(missing, eviction.capacity) if eviction and pin else missing)
         if eviction:
             eviction.begin_call(len(ids))
-    _touch_all([(p.storage, p.slots) for p in placements], pin)
+            if pin and eviction.pinned + len(ids) > eviction.capacity:
+                tight.append((storage, slots))
+    _touch_all(tight, pin)
+    was_missing = {storage: slots == MISSING for storage, slots in tight}
 
-    requests, late = [], []
+    requests = []
     for storage, ids, slots, missing in placements:
         eviction = storage.eviction
         room = eviction.capacity - eviction.pinned if eviction and pin else missing
         requests.append((storage.index, ids if missing else ids[:0], slots, min(missing, room)))
-        if missing and (eviction or storage.expiry):
-            late.append((storage, slots, slots == MISSING, missing))
     added = insert_all(requests)
 
-    placed = []
-    for storage, slots, was_missing, missing in late:
-        placed.append((storage, slots if missing == len(slots) else slots[was_missing]))
-        if storage.eviction and storage.eviction.pinned + missing > storage.eviction.capacity:
-            storage.refusals += int(np.count_nonzero(slots == MISSING))
-    _touch_all(placed, pin)
+    for storage, slots in tight:
+        storage.refusals += int(np.count_nonzero(slots == MISSING))
+    _touch_all([(s, slots[was_missing[s]] if s in was_missing else slots) for s, _, slots, _ in placements], pin)
     _start_clean([(p.storage, new) for p, new in zip(placements, added, strict=True) if len(new)])
     return added
 

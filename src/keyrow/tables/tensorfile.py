@@ -43,8 +43,8 @@ _METADATA = "__metadata__"
 _CHECKSUM_PREFIX = "xxh64:"
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 _PAGE = 4096
-# Small enough to be still in the core's cache when it is hashed.
-_READ_BYTES = 512 << 10
+# Small enough to be still in the cache when it is hashed.
+_READ_BYTES = 2 << 20
 
 
 def bytes_of(tensor: Tensor) -> np.ndarray:
