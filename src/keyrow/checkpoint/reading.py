@@ -13,6 +13,7 @@ from torch import Tensor
 from keyrow.checkpoint import manifest, trees
 from keyrow.errors import InvalidValueError, MissingKeyError
 from keyrow.tables import files
+from keyrow.tables.memory import AnyColumn, Column
 from keyrow.tables.tensorfile import TensorReader
 
 
@@ -90,6 +91,9 @@ class Part:
         for save in reversed(self._checkpoint.chain):
             with self._checkpoint.open(save, self._file) as reader:
                 slots = self._slots_in(reader)
+                if len(self._checkpoint.chain) == 1 and len(slots) == self.header["rows"]:
+                    yield Layer(reader, f"{self._prefix}/field/", slots)
+                    return
                 if len(slots) and not 0 <= slots.min() <= slots.max() < len(wanted):
                     raise reader.damaged(f"the slots of {self._prefix} are out of range")
                 if not (live := wanted[slots]).all():
@@ -126,13 +130,31 @@ class Layer:
 
     def pieces(self, field: str, width: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
         """A field's rows and their places; none if the field came later, and so was zeros."""
-        entry, start = self._reader.entries.get(self._prefix + field), 0
-        if entry is not None:
-            if (entry.shape, entry.dtype) != ((len(self.slots), width), dtype):
-                raise self._reader.damaged(f"{self._prefix + field} has the wrong shape")
-            for piece in self._reader.stream(self._prefix + field):
-                yield slice(start, start + len(piece)), piece
-                start += len(piece)
+        start = 0
+        for piece in (
+            self._reader.stream(self._prefix + field) if self._has(field, width, dtype) else ()
+        ):
+            yield slice(start, start + len(piece)), piece
+            start += len(piece)
+
+    def fill(self, field: str, column: AnyColumn, slots: np.ndarray) -> None:
+        """Put the rows in rising `slots` of a column, leaving out those whose slot is -1."""
+        is_prefix = len(slots) and slots[-1] == len(slots) - 1 and slots.min() == 0
+        if (
+            is_prefix
+            and isinstance(column, Column)
+            and self._has(field, column.width, column.dtype)
+        ):
+            self._reader.read(self._prefix + field, column.view(len(slots)))
+            return
+        for place, values in self.pieces(field, column.width, column.dtype):
+            column.scatter(slots[place], values)
+
+    def _has(self, field: str, width: int, dtype: torch.dtype) -> bool:
+        entry = self._reader.entries.get(self._prefix + field)
+        if entry and (entry.shape, entry.dtype) != ((len(self.slots), width), dtype):
+            raise self._reader.damaged(f"{self._prefix + field} has the wrong shape")
+        return entry is not None
 
 
 class SavedVectors:

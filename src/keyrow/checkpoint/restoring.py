@@ -59,8 +59,7 @@ def _with_state(header: dict[str, Any], keep_state: bool) -> dict[str, Any]:
 
 def _fill(fields: Mapping[str, AnyColumn], layer: Layer, slots: np.ndarray) -> None:
     for name, column in fields.items():
-        for place, values in layer.pieces(name, column.width, column.dtype):
-            column.scatter(slots[place], values)
+        layer.fill(name, column, slots)
 
 
 def _dealt_anew(table: Table, parts: Sequence[Part], team: Team, keep_state: bool) -> Restoration:

@@ -65,6 +65,9 @@ class Address:
 
     def spell(self, ids: np.ndarray, keys: np.ndarray | None) -> list[str]:
         """The store's key for each id. `keys` come from `original_keys`."""
+        if self._blanks == [("id", "")]:  # the usual case, in half the time
+            before, after = self._literals
+            return [f"{before}{key}{after}" for key in ids.tolist()]
         spelled = [self._literals[0]] * len(ids)
         for (name, spec), after in zip(self._blanks, self._literals[1:], strict=True):
             values = (keys if name == "key" and keys is not None else ids).tolist()

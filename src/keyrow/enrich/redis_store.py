@@ -59,10 +59,11 @@ class RedisStore:
             return self._run([("GET", key) for key in keys], deadline)
         (values,) = self._run([("MGET", *keys)], deadline)
         # MGET answers nil for a key of another type too, which must not pass for absence.
-        nil = [key for key, value in zip(keys, values, strict=True) if value is None]
-        if nil and self._run([("EXISTS", *nil)], deadline) != [0]:
-            return self._run([("GET", key) for key in keys], deadline)
-        return list(values)
+        if not all(values):
+            nil = [key for key, value in zip(keys, values, strict=True) if value is None]
+            if nil and self._run([("EXISTS", *nil)], deadline) != [0]:
+                return self._run([("GET", key) for key in keys], deadline)
+        return values
 
     def put(
         self,

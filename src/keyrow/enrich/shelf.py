@@ -9,7 +9,7 @@ import torch
 
 from keyrow.kernels.cpu import rows as row_kernels
 from keyrow.kernels.cpu.freshness import find_wanted
-from keyrow.tables.index import buckets_for
+from keyrow.tables.index import FIND_GRAIN, buckets_for
 from keyrow.tables.memory import Column
 from keyrow.tables.storage import Placement, Storage, evict_all, place_all
 
@@ -43,7 +43,7 @@ class Shelf:
     def find(self, ids: np.ndarray, now: float) -> Found:
         slots = self._storage.index.find(ids)
         flags = np.empty(len(ids), bool)
-        count = find_wanted(len(ids), slots, self._expiries.address, now, flags)
+        count = find_wanted(len(ids), slots, self._expiries.address, now, flags, grain=FIND_GRAIN)
         return Found(slots, np.flatnonzero(flags) if count else _NOTHING)
 
     def touch(self, slots: np.ndarray) -> None:

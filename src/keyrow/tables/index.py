@@ -12,7 +12,7 @@ from keyrow.kernels.cpu.compiler import Job
 from keyrow.tables.memory import Column
 
 MAX_ROWS = 2**31 - 3
-FIND_GRAIN = 4096
+FIND_GRAIN = 2048
 
 # Shares of the lanes in use: at which the index grows, and just after. Fuller is slower, since
 # more ids miss their home bucket; at the lower one an id costs 37 bytes.

@@ -186,7 +186,13 @@ def place_all(placements: Sequence[Placement], *, pin: bool) -> list[np.ndarray]
 
     for storage, slots in tight:
         storage.refusals += int(np.count_nonzero(slots == MISSING))
-    _touch_all([(s, slots[was_missing[s]] if s in was_missing else slots) for s, _, slots, _ in placements], pin)
+    _touch_all(
+        [
+            (s, slots[was_missing[s]] if s in was_missing else slots)
+            for s, _, slots, _ in placements
+        ],
+        pin,
+    )
     _start_clean([(p.storage, new) for p, new in zip(placements, added, strict=True) if len(new)])
     return added
 

@@ -181,14 +181,16 @@ class TensorReader:
             self.file.close()
             raise
 
-    def read(self, name: str) -> Tensor:
-        """A whole tensor, verified."""
+    def read(self, name: str, out: Tensor | None = None) -> Tensor:
+        """A whole tensor, verified. `out` is contiguous, on the CPU, and of its size."""
         entry, checksum = self.entries[name], Checksum()
-        tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
-        self._fill(bytes_of(tensor), entry.start)
-        checksum.update(bytes_of(tensor))
+        out = torch.empty(entry.shape, dtype=entry.dtype, device="cpu") if out is None else out
+        data = bytes_of(out)
+        for start in range(0, len(data), _READ_BYTES):
+            self._fill(piece := data[start : start + _READ_BYTES], entry.start + start)
+            checksum.update(piece)
         self._check_sum(name, checksum)
-        return tensor
+        return out
 
     def verify(self, name: str) -> None:
         """Refuse the file if a tensor's bytes do not match its checksum."""

@@ -2,7 +2,7 @@
 
 import math
 
-from keyrow.kernels.cpu.compiler import inline, kernel
+from keyrow.kernels.cpu.compiler import brief_kernel, inline, kernel
 from keyrow.kernels.cpu.pointers import Floats, Int64s, address_of
 
 SUM, MEAN, WEIGHTED_MEAN, SQRTN, MAX = range(5)
@@ -57,7 +57,7 @@ def cut(
     return count
 
 
-@kernel
+@brief_kernel
 def copy_offsets(start: int, stop: int, offsets: Int64s, copy: Int64s) -> int:
     """Copy offsets, and count the places where they fall. Runs in one piece."""
     falls = 0

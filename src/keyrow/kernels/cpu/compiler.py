@@ -55,8 +55,8 @@ def inline(function: Callable[..., Any]) -> Any:
 class Kernel:
     """A function over a range, compiled on its first launch. See the module's docstring."""
 
-    def __init__(self, body: Callable[..., int | None], variant: str = "") -> None:
-        self._body = body
+    def __init__(self, body: Callable[..., int | None], variant: str = "", brief: int = -1) -> None:
+        self._body, self._brief = body, brief
         self._name = f"{body.__name__}_{variant}" if variant else body.__name__
         parameters = list(inspect.signature(body, eval_str=True).parameters.values())[2:]
         self._types = [_SCALARS.get(p.annotation, p.annotation) for p in parameters]
@@ -71,12 +71,13 @@ class Kernel:
             return []
         pack = self._pack
         work = bytearray(b"".join([_pack_launch(len(jobs)), *[pack(*job) for job in jobs]]))
-        several_pieces = len(jobs) > 1 or jobs[0][0] > jobs[0][1]
-        threads.fan_out(
-            self._entry,
-            ctypes.addressof(ctypes.c_char.from_buffer(work)),
-            (most_threads or threads.available()) if several_pieces else 1,
-        )
+        address = ctypes.addressof(ctypes.c_char.from_buffer(work))
+        if len(jobs) == 1 and jobs[0][0] <= self._brief:
+            self._entry_with_gil(address)
+        else:
+            several_pieces = len(jobs) > 1 or jobs[0][0] > jobs[0][1]
+            count = (most_threads or threads.available()) if several_pieces else 1
+            threads.fan_out(self._entry, address, count)
         return memoryview(work).cast("q")[_JOBS + _RESULT :: self._words].tolist()
 
     def __call__(self, size: int, *arguments: Any, grain: int | None = None) -> int:
@@ -86,6 +87,10 @@ class Kernel:
             for argument, kind in zip(arguments, self._types, strict=True)
         ]
         return self.launch([(size, max(grain or size, 1), *words)])[0]
+
+    @cached_property
+    def _entry_with_gil(self) -> Callable[[int], None]:
+        return ctypes.cast(self._entry, ctypes.PYFUNCTYPE(None, ctypes.c_void_p))  # type: ignore[arg-type, type-var]
 
     @cached_property
     def _entry(self) -> Callable[[int], None]:
@@ -111,6 +116,14 @@ class Kernel:
 def kernel(body: Callable[..., int | None], variant: str = "") -> Kernel:
     """Make a kernel. A factory that specialises one body names each result with `variant`."""
     return Kernel(body, variant)
+
+
+def brief_kernel(body: Callable[..., int | None]) -> Kernel:
+    """A kernel that takes nanoseconds an item, and keeps the GIL for a short range.
+
+    Beside a busy thread, winning the GIL back takes far longer than such a launch.
+    """
+    return Kernel(body, brief=2048)
 
 
 _body: Any

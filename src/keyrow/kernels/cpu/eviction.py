@@ -7,7 +7,7 @@ bits). Counts halve with each era that passes. All clocks wrap around.
 
 import numpy as np
 
-from keyrow.kernels.cpu.compiler import inline, kernel
+from keyrow.kernels.cpu.compiler import brief_kernel, inline, kernel
 from keyrow.kernels.cpu.pointers import Int32s, Int64s, on_stack, prefetch
 
 MAX_COUNT = (1 << 15) - 1
@@ -38,7 +38,7 @@ def _is_pinned(use: int, tick: int, ticks_this_step: int) -> bool:
     return (use & _PINNED != 0) & (_age(use, tick) < ticks_this_step)
 
 
-@kernel
+@brief_kernel
 def touch(
     start: int,
     stop: int,
@@ -64,7 +64,7 @@ def touch(
     return newly_pinned
 
 
-@kernel
+@brief_kernel
 def count_pinned(
     start: int, stop: int, uses: Int64s, slots: Int32s, tick: int, ticks_this_step: int
 ) -> int:

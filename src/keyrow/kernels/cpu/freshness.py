@@ -1,12 +1,12 @@
 """Tell which of a cache's rows are missing or too old."""
 
-from keyrow.kernels.cpu.compiler import kernel
+from keyrow.kernels.cpu.compiler import brief_kernel
 from keyrow.kernels.cpu.pointers import Bytes, Doubles, Int32s, prefetch
 
 _LOOKAHEAD = 24
 
 
-@kernel
+@brief_kernel
 def find_wanted(
     start: int, stop: int, slots: Int32s, expiries: Doubles, now: float, wanted: Bytes
 ) -> int:

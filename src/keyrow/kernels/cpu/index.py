@@ -9,7 +9,7 @@ Lanes fill from the left. Mapped tables store this layout.
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from keyrow.kernels.cpu.compiler import inline, kernel
+from keyrow.kernels.cpu.compiler import brief_kernel, inline, kernel
 from keyrow.kernels.cpu.hashing import home_of
 from keyrow.kernels.cpu.pointers import Int32s, Int64s, address_of, advance, pointer_to, prefetch
 from keyrow.kernels.cpu.simd import equal_lanes, load, span_at
@@ -73,7 +73,7 @@ def _put(buckets: Int64s, bucket_count: int, bucket: int, key: int, slot: int) -
         bucket = _next(bucket, bucket_count)
 
 
-@kernel
+@brief_kernel
 def find(
     start: int, stop: int, buckets: Int64s, bucket_count: int, ids: Int64s, slots: Int32s
 ) -> int:
@@ -94,7 +94,7 @@ def find(
     return missing
 
 
-@kernel
+@brief_kernel
 def insert(
     start: int,
     stop: int,
@@ -136,7 +136,7 @@ def insert(
     return count
 
 
-@kernel
+@brief_kernel
 def erase(
     start: int,
     stop: int,

@@ -1,6 +1,6 @@
 """Dedupe by hashing, in order of first appearance, and sort by small group numbers."""
 
-from keyrow.kernels.cpu.compiler import kernel
+from keyrow.kernels.cpu.compiler import brief_kernel, kernel
 from keyrow.kernels.cpu.hashing import home_of
 from keyrow.kernels.cpu.pointers import Int32s, Int64s, prefetch
 
@@ -13,7 +13,7 @@ def places_for(count: int) -> int:
     return min((8 if count < 1 << 16 else 4) * count + 1, 2**31 - 1)
 
 
-@kernel
+@brief_kernel
 def dedupe(
     start: int,
     stop: int,
