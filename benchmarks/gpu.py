@@ -41,9 +41,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
     bandwidth, results = copy_bandwidth(), []
-    print(
-        f"{torch.cuda.get_device_name()}, {bandwidth / 1e9:,.0f} GB/s; {harness.describe_machine('triton')}\n"
-    )
+    print(f"{torch.cuda.get_device_name()}, {bandwidth / 1e9:,.0f} GB/s in a copy")
+    print(harness.describe_machine("triton"), "\n")
     for shape in (shape._replace(batch=BATCH) for shape in SHAPES):
         ours, theirs = Keyrow(shape, kr.optim.Adagrad, "cuda"), EmbeddingBags(shape, "cuda")
         for distribution in DISTRIBUTIONS:

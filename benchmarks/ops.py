@@ -148,7 +148,8 @@ def jrc():
     start = time.perf_counter()
     run(1_000_000)
     print(
-        f"JRC on 1,000,000 samples: {peak.added / 1e6:.0f} MB, {(time.perf_counter() - start) * 1e3:.0f} ms\n"
+        f"JRC on 1,000,000 samples: {peak.added / 1e6:.0f} MB, "
+        f"{(time.perf_counter() - start) * 1e3:.0f} ms\n"
     )
 
 

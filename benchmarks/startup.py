@@ -15,7 +15,8 @@ FIRST_STEP = """
 import time, torch
 start = time.perf_counter()
 import keyrow as kr
-emb = kr.Embeddings({"user": kr.Feature(kr.Table(16)), "tags": kr.Feature(kr.Table(16), pool="mean")})
+features = {"user": kr.Feature(kr.Table(16)), "tags": kr.Feature(kr.Table(16), pool="mean")}
+emb = kr.Embeddings(features)
 optimizer = kr.optim.Adagrad(emb, lr=0.05)
 tags = kr.Ragged.from_lengths(torch.arange(4096 * 20), torch.full((4096,), 20))
 emb({"user": torch.arange(4096), "tags": tags}).concat().sum().backward()

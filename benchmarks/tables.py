@@ -57,7 +57,7 @@ def eviction_cost():
 
 
 def grown(width, **limits):
-    """10,000,000 rows that came by training, and what the process gained beyond rows and state."""
+    """A table that grew by training. Prints what the process gained beyond rows and state."""
     table = kr.Table(width, **limits)
     optimizer = kr.optim.RowwiseAdagrad(table)
     with PeakMemory() as peak:
@@ -65,8 +65,8 @@ def grown(width, **limits):
             train(table, optimizer, numbers)
     beyond = (peak.added - peak.transient) / len(table) - 4 * width - 4
     print(
-        f"10,000,000 rows of {width}, {limits or 'no limits'}: {beyond:.0f} bytes a row beyond rows "
-        f"and state; the peak while growing was {peak.transient / peak.added:.0%} above the end."
+        f"10,000,000 rows of {width}, {limits or 'no limits'}: {beyond:.0f} bytes a row beyond "
+        f"rows and state; the peak was {peak.transient / peak.added:.0%} above the end."
     )
     return table
 

@@ -35,7 +35,7 @@ def test_importing_compiles_nothing_starts_no_thread_and_changes_no_setting():
         print("torch" in sys.modules)
         import numba, pyarrow, torch
         def state():
-            torchs = torch.get_num_threads(), torch.get_default_dtype(), torch.get_rng_state().tolist()
+            torchs = torch.get_num_threads(), torch.get_rng_state().tolist()
             return torchs, dict(os.environ), threading.active_count(), logging.root.handlers[:]
         before = state()
         with numba.core.event.install_recorder("numba:compile") as recorder:

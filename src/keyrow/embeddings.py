@@ -24,7 +24,7 @@ from keyrow.tables.table import Table
 __all__ = ["Embeddings", "Feature", "Vectors"]
 
 _UNPOOLED = ("tile", None)
-_MODES = {**MODES, **dict.fromkeys(_UNPOOLED, MODES["sum"])}
+_MODES = {pool: MODES.get(pool or "", MODES["sum"]) for pool in (*MODES, *_UNPOOLED)}
 
 
 @dataclass(frozen=True, eq=False)

@@ -129,7 +129,8 @@ def test_a_state_resumes_after_the_last_batch_handed_out(options, taken):
     expected = rows_of(whole) + rows_of(whole)
     seen = rows_of(itertools.islice(batches := iter(first), taken))
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
-    while second.epoch < 2:
+    for epoch in range(second.epoch, 2):
+        second.set_epoch(epoch)
         seen += rows_of(second)
     assert seen == expected
     assert rows_of(batches) == expected[taken:5]

@@ -99,16 +99,18 @@ class Loader(IterableDataset[Batch]):
         return self._position.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that epoch, from its first batch."""
-        self._position.move_to(arguments.whole_number(epoch, "epoch", 0), 0)
+        """Make the next pass that epoch: from its first batch, or from a loaded state within it."""
+        position, epoch = self._position, arguments.whole_number(epoch, "epoch", 0)
+        is_loaded = position.current_pass is None and position.epoch == epoch
+        position.move_to(epoch, position.taken if is_loaded else 0)
 
     def __len__(self) -> int:
         """The batches in an epoch, the same on every rank. Text files are read once to count."""
         return self._plan.count
 
     def __iter__(self) -> Iterator[Batch]:
-        worker = get_worker_info()
-        return self._pass(self._position.begin_pass(worker), worker)
+        """A pass, which begins when its first batch is asked for."""
+        return self._pass()
 
     def state_dict(self) -> dict[str, Any]:
         """JSON values from which a loader carries on after the last batch that was handed out."""
@@ -162,8 +164,9 @@ class Loader(IterableDataset[Batch]):
         rows = self._window_rows or windows.default_rows(self._dataset, self._schema, shuffle)
         return max(rows // self._dealing.batch_size, 1)
 
-    def _pass(self, token: object, worker: Any) -> Generator[Batch, None, None]:
-        position, delivery = self._position, delivery_to(self._device)
+    def _pass(self) -> Generator[Batch, None, None]:
+        position, worker, delivery = self._position, get_worker_info(), delivery_to(self._device)
+        token = position.begin_pass(worker)
         loaded = ahead(self._windows(worker), min(self._prefetch, 1))
         with closing(ahead(self._batches(loaded, delivery), self._prefetch)) as batches:
             for prepared, is_last in batches:

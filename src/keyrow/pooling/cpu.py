@@ -173,7 +173,7 @@ class Groups:
     def _reduce_narrow(
         self, step: str, rows: Any, others: Any, first: Tensor, second: Any, out: Any
     ) -> None:
-        """Pieces of the rows reduce apart, and are then merged. Their number depends on sizes alone."""
+        """Pieces reduce apart, and are then merged. Their number depends on sizes alone."""
         size, count = len(self._index), self._count
         affordable = 1 if step == "claim" else min(size // max(8 * count, _PIECE), _MOST_PARTS)
         pieces = 1 << max(affordable.bit_length() - 1, 0)

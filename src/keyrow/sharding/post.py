@@ -11,6 +11,7 @@ import select
 import time
 import weakref
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,11 +65,11 @@ class SharedPost:
         if os.environ.get("KEYROW_SHARED_MEMORY") != "0" and hasattr(os, "memfd_create"):
             with suppress(OSError):
                 offer = post._offer()
-        offers = team.gather(offer)
+        offers: Any = team.gather(offer)
         with suppress(OSError):
             is_linked = all(offers) and all(
                 post._link(rank, *offers[rank]) for rank in post._others
-            )  # type: ignore[misc]
+            )
         is_linked = all(team.gather(is_linked))
         _close_all(post._lent)  # so that a pipe ends when its one writer dies
         return post if is_linked else None
@@ -99,7 +100,7 @@ class SharedPost:
         return addresses
 
     def _offer(self) -> tuple[int, str, list[int], dict[int, int]]:
-        """This process, the name of its boxes, their descriptors, and a pipe for each other rank."""
+        """This process, the name of its boxes, their descriptors, and a pipe for each rank."""
         name = f"keyrow-{secrets.token_hex(16)}"
         boxes = [self._keep(os.memfd_create(name)) for _ in range(2)]
         self._boxes = {self._rank: [_Box(box, mmap.ACCESS_WRITE) for box in boxes]}

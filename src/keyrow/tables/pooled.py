@@ -41,7 +41,7 @@ class Request(NamedTuple):
 
 def plan(requests: Sequence[Request]) -> list[Pooling]:
     """Look the requests up, here or through their tables' routers, ready for `pool`."""
-    if not any([request.table._shard for request in requests]):
+    if not any(request.table._shard for request in requests):
         return plan_locally(requests)
     by_router: dict[Any, list[int]] = {}
     for number, request in enumerate(requests):

@@ -90,7 +90,7 @@ class Kernel:
 
     @cached_property
     def _entry_with_gil(self) -> Callable[[int], None]:
-        return ctypes.cast(self._entry, ctypes.PYFUNCTYPE(None, ctypes.c_void_p))  # type: ignore[arg-type, type-var]
+        return ctypes.cast(self._entry, ctypes.PYFUNCTYPE(None, ctypes.c_void_p))  # type: ignore[arg-type]
 
     @cached_property
     def _entry(self) -> Callable[[int], None]:

@@ -35,7 +35,7 @@ def dedupe(
     for i in range(start, stop):
         prefetch(table, reverse[min(i + 2 * _LOOKAHEAD, stop - 1)])
         prefetch(distinct, table[reverse[min(i + _LOOKAHEAD, stop - 1)]])
-        # Whether an id is new cannot be predicted, so it is written as if it were, without a branch.
+        # Whether an id is new cannot be predicted, so it is written as if it were.
         key = distinct[found] = ids[i]
         place = reverse[i]
         while True:
