@@ -34,7 +34,7 @@ def cold_fill(server: Server, ids: torch.Tensor, rows: torch.Tensor) -> None:
         "A cache with the default policy": lambda _: fill(None),
         "A cache with `batch_size=1000`": lambda _: fill(kr.EnrichmentPolicy(batch_size=1000)),
     }
-    times = harness.alternate(sides, blocks=5, steps=1)
+    times = harness.alternate(sides, blocks=9, steps=1)
     plain = next(iter(times.values()))
     harness.print_table(
         ["Cold fill", "Ids/s", "Ratio"],

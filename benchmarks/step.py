@@ -54,7 +54,10 @@ def compare(ours, theirs, shape: Shape, distribution: str, check=True, forward_o
         workloads.check_same(ours, theirs)
     sides = {"ours": ours, "theirs": theirs}
     with torch.set_grad_enabled(not forward_only):
-        times = harness.alternate({k: v.forward if forward_only else v for k, v in sides.items()})
+        times = harness.alternate(
+            {k: v.forward if forward_only else v for k, v in sides.items()},
+            blocks=18 if isinstance(theirs, Fbgemm) else 6,
+        )
     return times["ours"], times["theirs"], numbers
 
 

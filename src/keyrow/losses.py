@@ -4,6 +4,7 @@ A list is the samples with one value of `sessions`, any int64 ids in any order. 
 one after another, pass their `lengths` instead. Half-precision logits give a float32 loss.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -43,7 +44,7 @@ def jrc_loss(
     logits = checks.floats(logits, "logits", 2)
     if logits.shape[1] != 2:
         raise InvalidValueError(f"logits must have shape (B, 2), not {tuple(logits.shape)}")
-    if not 0 <= alpha <= 1:
+    if not isinstance(alpha, int | float | np.floating | Tensor) or not 0 <= alpha <= 1:
         raise InvalidValueError(f"alpha must be from 0 to 1, not {alpha}")
     if reduction not in ("mean", "sum", "none"):
         raise InvalidValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
@@ -83,7 +84,9 @@ def listwise_rank_loss(
     """
     logits = checks.floats(logits, "logits", 1)
     checks.parallel(logits=logits, labels=_flat(labels))
-    if not (temperature.numel() == 1 if isinstance(temperature, Tensor) else temperature > 0):
+    if isinstance(temperature, Tensor) and temperature.numel() == 1:
+        temperature = temperature.reshape(())
+    elif not isinstance(temperature, int | float | np.floating) or not temperature > 0:
         raise InvalidValueError(f"temperature must be one number above 0, not {temperature}")
     lists, room, count = _lists(logits, sessions, lengths)
 

@@ -161,7 +161,7 @@ def _deal(tally: _Tally, owners: np.ndarray, team: Team) -> _Tally:
     sent = np.bincount(owners, minlength=team.size).tolist()
     received = [counts[team.rank] for counts in team.gather(sent)]
     lines = np.stack([column.view(np.int64) for column in tally], axis=1)[np.argsort(owners)]
-    device = "cuda" if dist.get_backend(team.group) == "nccl" else "cpu"
+    device = "cpu" if "cpu:" in dist.get_backend_config(team.group) else "cuda"
     arrived = torch.empty(sum(received), len(tally), dtype=torch.int64, device=device)
     dist.all_to_all_single(arrived, torch.from_numpy(lines).to(device), received, sent, team.group)
     sessions, scores, positives, negatives = arrived.cpu().numpy().T

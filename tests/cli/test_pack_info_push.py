@@ -144,4 +144,7 @@ def test_push_to_sqlite_and_redis(keyrow, tmp_path, servers):
             assert "Wrote 2 rows" in keyrow("push", tmp_path / source, url, *options)
             with kr.Cache(store, payload) as cache:
                 assert cache.read(list(ROWS))[0].tolist() == list(ROWS.values())
+    assert "redis://host" in keyrow(
+        "push", tmp_path / "mapped", server.url.removeprefix("redis://")
+    )
     assert "cannot reach" in keyrow("push", tmp_path / "mapped", server.url)

@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import keyrow as kr
+from tests.ranks import run as run_on_ranks
+from tests.waiting import until
 
 ROW = {"row": kr.Int()}
 PIECES = st.lists(st.integers(0, 9), min_size=1, max_size=4)
@@ -224,3 +226,40 @@ def test_any_part_of_a_batch_keeps_its_buffer(tmp_path):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(kr.KeyrowError, match=message):
         loader_of([3], **options)
+
+
+def test_set_epoch_reaches_workers_that_outlive_a_pass():
+    loader = loader_of([20], shuffle=True)
+    wrapped = DataLoader(loader, batch_size=None, num_workers=1, persistent_workers=True)
+    first, second = rows_of(wrapped), rows_of(wrapped)
+    loader.set_epoch(0)
+    assert [rows_of(wrapped), rows_of(wrapped)] == [first, second]
+
+
+def test_the_garbage_collector_may_drop_a_pass_from_inside_its_own_thread():
+    class Dropping:
+        dim, dtype = 1, torch.float32
+
+        def read(self, ids):
+            if ids[0] == 2:
+                assert taken.wait(30)
+                passes.clear()
+            return torch.zeros(len(ids), 1), torch.ones(len(ids), dtype=torch.bool)
+
+    taken = threading.Event()
+    passes = [iter(loader_of([50], joins=[kr.Join(Dropping(), on="row", name="v")]))]
+    next(passes[0])
+    taken.set()
+    until(lambda: not loader_threads())
+    assert not passes
+
+
+def test_the_window_allows_for_lists_that_grow_along_the_data():
+    files = [{"x": [[1]] * 2000}, {"x": [[1] * 1000] * 50}]
+    loader = kr.Loader(files, columns={"x": kr.IdList()}, batch_size=10, shuffle=True)
+    assert loader.state_dict()["settings"]["shuffle_window"] * 8000 <= 128 << 20
+
+
+def test_a_loader_that_was_made_before_the_process_group_follows_it():
+    by_rank = run_on_ranks(2, rows_of, loader_of([6]))
+    assert by_rank == [[[0, 1], [2]], [[3, 4], [5]]]

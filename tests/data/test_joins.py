@@ -200,3 +200,20 @@ def test_a_large_batch_that_several_threads_gather(tmp_path, set_threads):
     batch = one_batch({"k": keys}, {"k": kr.Id()}, join)
     assert batch["v"].equal(torch.cat([rows, torch.zeros(10, 3072)])[keys])
     assert batch["v.found"].equal(keys < 50)
+
+
+def test_a_placeholder_under_a_list_key_is_no_key_either(tmp_path):
+    codes = kr.MappedTable.create(tmp_path / "codes", [7], [[0, 1]])
+    vectors = kr.MappedTable.create(tmp_path / "vectors", [0, 1], [[5.0], [6.0]])
+    joins = kr.Join(codes, on="k", name="codes"), kr.Join(vectors, on="codes", name="v")
+    batch = plain(one_batch({"k": [[99, 7]]}, {"k": kr.IdList()}, *joins))
+    assert (batch["v"], batch["v.found"]) == ([[[0], [0], [5], [6]]], [[False, False, True, True]])
+
+
+def test_entries_must_be_dropped_before_their_lists_are_merged(side):
+    lists = kr.JoinFile({"k": [10, 11], "l": [[5], [6]]}, on="k", columns={"l": kr.IdList()})
+    given = {"k": [[10, 11]]}, {"k": kr.IdList()}
+    dropping = kr.Join(side, on="k", name="v", missing="drop")
+    assert one_batch(*given, dropping, lists)["l"].tolist() == [[5]]
+    with pytest.raises(ValueError, match="put the join that drops first"):
+        one_batch(*given, lists, dropping)

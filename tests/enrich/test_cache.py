@@ -277,3 +277,11 @@ def test_a_store_that_breaks_the_protocol_is_named(answer, message):
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(kr.KeyrowError, match=message):
         make()
+
+
+def test_waiting_inside_a_pause_is_an_error_even_with_an_answer_in_flight():
+    with cache_of(store := GatedStore()) as cache:
+        cache.prefetch([1])
+        threading.Timer(0.05, store.next_gate().set).start()
+        with cache.paused(), pytest.raises(kr.KeyrowError, match="would never return"):
+            cache.wait(30)

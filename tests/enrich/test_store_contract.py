@@ -167,3 +167,9 @@ def test_sqlite_leaves_other_files_alone(tmp_path):
     for name, message in ("text", "not a SQLite file"), ("other", "another program's"):
         with pytest.raises(kr.KeyrowError, match=message):
             kr.SqliteStore(tmp_path / name)
+
+
+def test_a_row_that_leaves_during_a_publish_is_not_written_as_zeros():
+    table, store = table_of(dict.fromkeys(range(2001), 1)), DictStore()
+    kr.publish(table, store, progress=lambda *_: table.remove([2000]))
+    assert sorted(map(int, store.values)) == list(range(2000))

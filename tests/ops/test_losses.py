@@ -95,6 +95,7 @@ def test_a_masked_logit_leaves_a_learnable_temperature_finite():
         ({"sessions": None, "lengths": torch.tensor([3])}, "add up to 3"),
         ({"sessions": torch.tensor([1])}, "sessions has length 1"),
         ({"alpha": 2}, "alpha"),
+        ({"alpha": None}, "alpha"),
         ({"reduction": "max"}, "reduction"),
     ],
 )

@@ -110,6 +110,7 @@ def test_opcheck_of_the_ops_by_segment_ids():
         ({"weight": torch.ones(3)}, "weight has length 3"),
         ({"combiner": "median"}, "combiner must be one of"),
         ({"combiner": "tile"}, "combiner_kwargs"),
+        ({"combiner": "tile", "combiner_kwargs": {"bs": 1, "tile_len": 1}}, "combiner_kwargs"),
         ({"combiner_kwargs": {"bs": [1], "tile_len": [1]}}, "combiner_kwargs"),
         ({"combiner": "tile", "combiner_kwargs": {"bs": [2], "tile_len": [1]}}, "add up"),
         ({"unique_emb": torch.ones(2)}, "unique_emb must have 2 dimensions"),

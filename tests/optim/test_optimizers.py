@@ -1,6 +1,7 @@
 """The optimizers against those of torch, each run on one row."""
 
 import copy
+import gc
 import math
 import random
 
@@ -294,3 +295,40 @@ def test_slots_that_take_three_sorting_passes():
     table(picked := torch.cat([picked, ids[-3:]])).sum().backward()
     optimizer.step()
     assert table.read(ids)[0].view(-1).equal(-picked.bincount().float())
+
+
+def test_a_passing_optimizer_does_not_disown_the_table():
+    table = table_of({7: 0})
+    optimizer = kr.optim.SGD(table, lr=1)
+    kr.optim.Adam(table)
+    gc.collect()
+    table(torch.tensor([7])).sum().backward()
+    optimizer.step()
+    assert contents(table) == {7: [-1]}
+
+
+def test_rows_that_are_concatenated_with_a_parameter_accumulate():
+    table, token = table_of({7: 0}), nn.Parameter(torch.zeros(1, 1))
+    optimizer = kr.optim.SGD(table, lr=1)
+    for _ in range(2):
+        (torch.cat([token, table(torch.tensor([7]))]) * 3).sum().backward()
+    optimizer.step()
+    assert (contents(table), token.grad.item()) == ({7: [-6]}, 6)
+
+
+def test_a_maximum_whose_rows_changed_before_its_backward_is_refused():
+    table = table_of({1: 1, 2: 0.5})
+    emb, optimizer = kr.Embeddings({"f": kr.Feature(table, pool="max")}), kr.optim.SGD(table, lr=1)
+    first, second = (emb({"f": torch.tensor([[1, 2]])})["f"].sum() for _ in range(2))
+    first.backward()
+    optimizer.step()
+    with pytest.raises(kr.KeyrowError, match="rows changed between"):
+        second.backward()
+
+
+def test_a_table_with_gradients_pending_stays_where_it_is():
+    table = kr.Table(1)
+    _optimizer = kr.optim.SGD(table)
+    table(torch.tensor([7])).sum().backward()
+    with pytest.raises(kr.KeyrowError, match="cannot move"):
+        table.to("meta")

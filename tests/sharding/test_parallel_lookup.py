@@ -96,3 +96,13 @@ def test_an_id_outside_a_static_matrix_fails_on_every_rank(key):
 def test_bad_input_is_named(indices, message):
     with pytest.raises(ValueError, match=message):
         kr.embedding_parallel_lookup(MATRIX, indices, [0, 1], True)
+
+
+def save_a_static_shard(folder):
+    shard = nn.Embedding(3, 2)
+    kr.embedding_parallel_lookup(shard, [torch.tensor([1])], [0], False)
+    kr.save(folder, shard)
+
+
+def test_a_checkpoint_refuses_a_static_shard_rather_than_keep_only_rank_0s(tmp_path):
+    assert all("static shard" in str(e) for e in ranks.outcomes(2, save_a_static_shard, tmp_path))

@@ -65,7 +65,7 @@ def train(optimizer, limits, find_unused=False, shard=kr.shard):
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     torch.manual_seed(rank)
     model = wrapped = shard(Model(**limits))
-    if size > 1:
+    if dist.is_initialized():
         wrapped = DistributedDataParallel(model, find_unused_parameters=find_unused)
     optimizers = (
         getattr(kr.optim, optimizer)(model, lr=0.05),
@@ -277,3 +277,8 @@ def transport_when_rank_1_cannot_see_the_others(blind):
 @pytest.mark.parametrize(("blind", "post"), [(False, "SharedPost"), (True, "GlooPost")])
 def test_memory_is_shared_only_if_all_ranks_can(blind, post):
     assert ranks.run(2, transport_when_rank_1_cannot_see_the_others, blind) == [(post, True)] * 2
+
+
+def test_ddp_on_one_rank_does_not_wait_for_an_unused_table():
+    [(short, *_)] = ranks.run(1, train, "SGD", {})
+    torch.testing.assert_close(short, train("SGD", {})[0])

@@ -89,3 +89,9 @@ def test_a_table_without_limits_keeps_no_counters():
     for table in plain, limited:
         train(table, torch.arange(10_000))
     assert limited.stats()["bytes"] - plain.stats()["bytes"] == 16 * 10_000
+
+
+def test_one_lookup_may_bring_more_ids_than_can_wait():
+    table = kr.Table(1, admit_after=2, max_waiting=2)
+    assert train(table, [0, 1, 2, 3, 4, 4]) == [4]
+    assert table.stats()["waiting"] == 2

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from keyrow.data.loader import Loader
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.optim.base import TableOptimizer
+from keyrow.sharding.static import is_shard
 from keyrow.sharding.team import Team
 from keyrow.tables import snapshot
 from keyrow.tables.source import Source
@@ -53,6 +54,18 @@ class Job:
                     f"the table {name!r} has gradients pending, which a checkpoint cannot hold; "
                     "call step() or zero_grad() first"
                 )
+
+    def refuse_static_shards(self) -> None:
+        """Dense state is saved by rank 0 alone, which would lose the other ranks' rows."""
+        groups = [group for each in self.optimizers for group in each.param_groups]
+        if any(
+            map(is_shard, [*self.model.parameters(), *(p for g in groups for p in g["params"])])
+        ):
+            raise UsageError(
+                "the model or an optimizer holds a static shard of embedding_parallel_lookup, "
+                "which differs from rank to rank; leave it out and save it on each rank, or use a "
+                "keyrow.Table"
+            )
 
     def dense(self) -> dict[str, Any]:
         with _without_tables():

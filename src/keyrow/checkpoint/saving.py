@@ -55,6 +55,7 @@ def save(
 
     def collect() -> None:
         job.refuse_pending()
+        job.refuse_static_shards()
         if team.rank == 0:
             shared.update(_shared_tensors(job, extra))
 

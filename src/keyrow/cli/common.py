@@ -1,5 +1,6 @@
 """Options and output that several commands share."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -63,6 +64,8 @@ def store_at(url: str, key: str, cluster: bool = False) -> Any:
 
     if "://" in url and not url.startswith("sqlite://"):
         return RedisStore(url, key=key, cluster=cluster)
+    if re.fullmatch(r"redis|valkey|[^/]*:[0-9]+(/[0-9]+)?", url):
+        raise InvalidValueError("write a server as redis://host:port, and such a file as ./NAME")
     refuse_unused("SQLite", cluster=cluster)
     return SqliteStore(url.removeprefix("sqlite://"), key=key)
 

@@ -1,7 +1,6 @@
 """Run a generator ahead of its consumer, in a thread."""
 
 import atexit
-import os
 import queue
 import threading
 from collections.abc import Generator
@@ -9,8 +8,6 @@ from contextlib import closing
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-
-_running: set["_Producer"] = set()
 
 
 def ahead(items: Generator[T, None, None], depth: int) -> Generator[T, None, None]:
@@ -38,8 +35,7 @@ class _Producer(threading.Thread):
         # An item travels in a list that its taker empties, so nothing here keeps it alive.
         self.made: queue.SimpleQueue[list[Any] | BaseException] = queue.SimpleQueue()
         self.room = threading.Semaphore(depth)
-        self._items, self._stopped = items, False
-        _running.add(self)
+        self._items, self._stopped, self._taker = items, False, threading.current_thread()
         self.start()
 
     def run(self) -> None:
@@ -51,21 +47,20 @@ class _Producer(threading.Thread):
             self.made.put(error)
 
     def stop(self) -> None:
-        if self in _running:
-            _running.discard(self)
-            self._stopped = True
-            self.room.release()
-            # Wakes a thread that waits for this one.
-            self.made.put(StopIteration())
-            if self is not threading.current_thread():
-                self.join()
+        if not self.is_alive():  # also true in a forked child
+            return
+        self._stopped = True
+        self.room.release()
+        self.made.put(StopIteration())  # wakes a thread that waits for this one
+        # The garbage collector may call this in a thread of ours, for which this one is waiting.
+        caller = threading.current_thread()
+        if caller is self._taker or not caller.name.startswith("keyrow-"):
+            self.join()
 
 
 @atexit.register
 def _stop_all() -> None:
     """A thread that is inside Arrow when the interpreter ends would abort the process."""
-    for producer in list(_running):
-        producer.stop()
-
-
-os.register_at_fork(after_in_child=_running.clear)
+    for thread in threading.enumerate():
+        if isinstance(thread, _Producer):
+            thread.stop()

@@ -46,12 +46,9 @@ class BaseJoin(ABC):
         """The rows with the joined columns, and without those that `missing="drop"` drops."""
         key = self._key_in(rows)
         ids = _flat(key)
-        # What an earlier join did not find is a placeholder, and no key.
-        known = rows.get(f"{self._on}.found")
-        asked = None
-        if known is not None and not isinstance(key, Bags):
-            asked = np.repeat(known, len(ids) // max(known.size, 1))
-        columns, found = self._look_up(ids, asked, rows, workspace)
+        if self._missing == "drop" and isinstance(key, Bags):
+            self._refuse_merged_lists(rows, key.origin)
+        columns, found = self._look_up(ids, self._asked(rows, len(ids)), rows, workspace)
         for name in list(columns):
             if not name.endswith(".keys"):
                 columns[f"{name}.found"] = found.copy()
@@ -73,6 +70,22 @@ class BaseJoin(ABC):
                 for name, column in rows.items()
             }
         return take_rows(rows, np.flatnonzero(found.reshape(len(key), -1).all(1)))
+
+    def _asked(self, rows: Rows, count: int) -> np.ndarray | None:
+        """Which flat ids are keys. What an earlier join did not find is a placeholder."""
+        key, known = rows[self._on], rows.get(f"{self._on}.found")
+        if isinstance(key, Bags):
+            known = known.values if isinstance(known, Bags) and known.origin == key.origin else None
+        return None if known is None else np.repeat(known, count // max(known.size, 1))
+
+    def _refuse_merged_lists(self, rows: Rows, origin: str) -> None:
+        for name, column in rows.items():
+            mask = rows.get(f"{name}.found")
+            if isinstance(mask, Bags) and mask.origin == origin != column.origin:
+                raise InvalidValueError(
+                    f"a join drops entries of {self._on!r} after their lists were put end to end "
+                    f"in {name!r}; put the join that drops first"
+                )
 
     def _key_in(self, rows: Rows) -> Any:
         if self._on not in rows:

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
@@ -42,7 +42,7 @@ class Loader(IterableDataset[Batch]):
         seed: With the epoch, it decides the shuffle. All ranks need the same one.
         drop_last: Leave out the rows that do not fill a batch on every rank.
         group_by: A column whose runs of equal values stay whole, each in one batch.
-        rank, world_size: By default those of `torch.distributed`, when the loader is made.
+        rank, world_size: By default those of `torch.distributed`, once that is running.
         prefetch: How many batches a background thread makes ahead. With 0 there is no thread.
         device: Where the batches go. By default they stay on the host.
         csv: How text files were saved, where that cannot be detected.
@@ -71,7 +71,8 @@ class Loader(IterableDataset[Batch]):
         csv: Csv | None = None,
         shuffle_window: int | None = None,
     ) -> None:
-        self._dealing = Dealing(
+        self._follows_group = rank is None and world_size is None
+        self._last_dealing = Dealing(
             arguments.whole_number(batch_size, "batch_size", most=2**31 - 1),
             arguments.flag(shuffle, "shuffle"),
             arguments.whole_number(seed, "seed", -(2**63), 2**64 - 1),
@@ -81,7 +82,7 @@ class Loader(IterableDataset[Batch]):
         self._prefetch = arguments.whole_number(prefetch, "prefetch", 0)
         self._device = device_named("cpu" if device is None else device)
         if shuffle_window is not None:
-            arguments.whole_number(shuffle_window, "shuffle_window")
+            shuffle_window = arguments.whole_number(shuffle_window, "shuffle_window")
             if not shuffle:
                 raise InvalidValueError("shuffle_window has no effect without shuffle=True")
         self._window_rows = shuffle_window
@@ -92,6 +93,7 @@ class Loader(IterableDataset[Batch]):
         # Joining no rows finds a wrong column name or type now.
         self._join(self._schema.empty(), Workspace())
         self._position = Position()
+        self._plans: dict[Dealing, RowPlan] = {}
 
     @property
     def epoch(self) -> int:
@@ -102,7 +104,7 @@ class Loader(IterableDataset[Batch]):
         """Make the next pass that epoch: from its first batch, or from a loaded state within it."""
         position, epoch = self._position, arguments.whole_number(epoch, "epoch", 0)
         is_loaded = position.current_pass is None and position.epoch == epoch
-        position.move_to(epoch, position.taken if is_loaded else 0)
+        position.restart_at(epoch, position.taken if is_loaded else 0)
 
     def __len__(self) -> int:
         """The batches in an epoch, the same on every rank. Text files are read once to count."""
@@ -121,7 +123,7 @@ class Loader(IterableDataset[Batch]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass start there. Within an epoch, the settings must be those saved."""
         self._check_state(state)
-        self._position.move_to(state["epoch"], state["batch"])
+        self._position.restart_at(state["epoch"], state["batch"])
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not state.keys() >= _STATE_KEYS:
@@ -151,12 +153,28 @@ class Loader(IterableDataset[Batch]):
             settings["shuffle_window"] = self._batches_per_window * self._dealing.batch_size
         return settings
 
-    @cached_property
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker has no process group to ask."""
+        return vars(self) | {"_last_dealing": self._dealing}
+
+    @property
+    def _dealing(self) -> Dealing:
+        """Trainers often start the process group after the loader is made."""
+        rank, world_size = _place(None, None) if self._follows_group else (0, 1)
+        if world_size > 1:
+            self._last_dealing = replace(self._last_dealing, rank=rank, world_size=world_size)
+        return self._last_dealing
+
+    @property
     def _plan(self) -> RowPlan:
-        if self._grouping is None:
-            return RowPlan(self._dealing, self._dataset.piece_starts)
-        groups = windows.group_starts(self._dataset, self._grouping)
-        return GroupPlan(self._dealing, self._dataset.piece_starts, groups)
+        if (dealing := self._dealing) not in self._plans:
+            starts = self._dataset.piece_starts
+            if self._grouping is None:
+                self._plans[dealing] = RowPlan(dealing, starts)
+            else:
+                groups = windows.group_starts(self._dataset, self._grouping)
+                self._plans[dealing] = GroupPlan(dealing, starts, groups)
+        return self._plans[dealing]
 
     @cached_property
     def _batches_per_window(self) -> int:

@@ -14,7 +14,9 @@ class Position:
         # DataLoader workers change only their own copies, so they count their passes here: a tag
         # of the latest pass in the high half, and the number of passes in the low half.
         self._worker_passes = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
-        self._in_worker = False
+        # For workers that outlive a pass: how often, and where, the loader was told to restart.
+        self._restart = torch.zeros(3, dtype=torch.int64, device="cpu").share_memory_()
+        self._in_worker, self._restarts_seen = False, 0
         self.move_to(0, 0)
 
     def move_to(self, epoch: int, taken: int) -> None:
@@ -25,12 +27,23 @@ class Position:
         if not self._in_worker:
             self._worker_passes.zero_()
 
+    def restart_at(self, epoch: int, taken: int) -> None:
+        """Like `move_to`, for DataLoader workers too."""
+        self.move_to(epoch, taken)
+        if not self._in_worker:
+            self._restarts_seen += 1
+            self._restart.copy_(torch.tensor([self._restarts_seen, epoch, taken], device="cpu"))
+
     def begin_pass(self, worker: Any) -> object:
         """Start a pass, and give the token that is `current_pass` until another starts."""
         if self.current_pass is not None:
             self.move_to(self.epoch + 1, 0)
-        if worker is not None and not self._in_worker:
+        restarts, epoch, taken = self._restart.tolist()
+        if worker is not None and (not self._in_worker or restarts != self._restarts_seen):
             self._in_worker = True
+            if restarts != self._restarts_seen:
+                self._restarts_seen = restarts
+                self.move_to(epoch, taken)
             if earlier := self._count_worker_pass(worker.seed - worker.id):
                 self.move_to(self.epoch + earlier, 0)
         self.current_pass = object()

@@ -35,10 +35,15 @@ class Loaded(NamedTuple):
 
 
 def default_rows(dataset: Dataset, schema: Schema, shuffle: bool) -> int:
-    """How many rows make a window of bounded size, going by the first rows of the data."""
-    first = next(dataset.stream(), None)
-    sample = schema.unmatched() if first is None else schema.decode(first.slice(0, 1024))
-    row_bytes = sum(map(size_in_bytes, sample.values())) // max(count(sample), 1) + 1
+    """How many rows make a window of bounded size, going by the widest of a few samples."""
+    starts, row_bytes = dataset.piece_starts[:-1], 1
+    # Lists often grow along a log, so its first rows alone would mislead.
+    for start in np.unique(
+        starts[np.linspace(0, len(starts) - 1, 4 * bool(len(starts)), dtype=int)]
+    ).tolist():
+        chunk = next(Cursor(dataset).read([(start, start + CHUNK_ROWS)]))
+        sample = schema.decode(chunk.slice(max(chunk.size - 1024, 0), chunk.size))
+        row_bytes = max(row_bytes, sum(map(size_in_bytes, sample.values())) // count(sample))
     rows, size = (_SHUFFLED_ROWS, _SHUFFLED_BYTES) if shuffle else (CHUNK_ROWS, _ORDERED_BYTES)
     return min(rows, size // row_bytes)
 

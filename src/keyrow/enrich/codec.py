@@ -35,6 +35,8 @@ def decode(values: Sequence[bytes], payload: Payload) -> tuple[np.ndarray, np.nd
 
 def encode(rows: np.ndarray, payload: Payload) -> list[bytes]:
     """A stored value for each of the finite `rows`, which have the payload's width and dtype."""
+    if not len(rows):
+        return []
     if payload.format == PayloadFormat.RAW:
         return _split(rows.astype(rows.dtype.newbyteorder("<"), copy=False))
     if payload.format == PayloadFormat.JSON:

@@ -209,5 +209,6 @@ class Fetcher:
     def _settle(self, request: Request, answer: Answer) -> None:
         del self._deadlines[request]
         self.ledger.settle(request, answer, time.monotonic(), paused=bool(self._pauses))
-        if not len(self.ledger.backlog) or any(each.is_over for each in self.ledger.readings):
+        is_idle = not len(self.ledger.backlog) or self._pauses
+        if is_idle or any(each.is_over for each in self.ledger.readings):
             self._progress.notify_all()

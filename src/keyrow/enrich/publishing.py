@@ -84,7 +84,7 @@ class _Publication:
         self._check_payloads()
         self._keys = _KeyBook(keys, [self._written, self._deleted]) if template.needs_keys else None
         for ids in self._batches(self._written) if source.dtype.is_floating_point else ():
-            if (bad := ~np.isfinite(self._rows(ids)).all(axis=1)).any():
+            if (bad := ~np.isfinite(self._rows(ids)[0]).all(axis=1)).any():
                 raise InvalidValueError(
                     f"the row of id {ids[bad.argmax()]} is not finite in the payload's dtype, and "
                     "a cache would take it for malformed; nothing was written"
@@ -94,9 +94,11 @@ class _Publication:
         borders = np.cumsum([part.dim for part in self._payloads])[:-1]
         done, total = 0, len(self._written) + len(self._deleted)
         for writing, all_ids in (True, self._written), (False, self._deleted):
-            for ids in self._batches(all_ids):
+            for batch in self._batches(all_ids):
+                # A row may have left or come back since; the next version takes care of it.
+                rows, found = self._rows(batch)
+                ids, blocks = batch[found == writing], np.split(rows[found], borders, axis=1)
                 keys = self._keys.of(ids) if self._keys else None
-                blocks = np.split(self._rows(ids), borders, axis=1)
                 for part, address, block in zip(
                     self._payloads, self._addresses, blocks, strict=True
                 ):
@@ -107,7 +109,7 @@ class _Publication:
                         *values,
                         address.field,
                     )
-                done += len(ids)
+                done += len(batch)
                 if progress:
                     progress(done, total)
 
@@ -122,9 +124,9 @@ class _Publication:
         step = max(min(_ROWS_A_REQUEST, _NUMBERS_A_REQUEST // self._source.dim), 1)
         return (ids[start : start + step] for start in range(0, len(ids), step))
 
-    def _rows(self, ids: np.ndarray) -> np.ndarray:
-        rows, _ = self._source.read(torch.from_numpy(ids))
-        return rows.to("cpu", self._payloads[0].dtype).numpy()
+    def _rows(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows, found = self._source.read(torch.from_numpy(ids))
+        return rows.to("cpu", self._payloads[0].dtype).numpy(), found.numpy(force=True)
 
     def _check_payloads(self) -> None:
         source, dtype = self._source, self._payloads[0].dtype

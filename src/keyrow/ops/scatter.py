@@ -102,29 +102,43 @@ def _scatter(
     runner = engine_named(engine)
     groups = runner.Groups(index, count)
 
-    def reduced(step: str, start: float, of: Tensor = rows, **operands: Tensor) -> Tensor:
-        result = runner.empty(count, of.shape[1], of.dtype, of.device).fill_(start)
-        groups.run(step, rows=of, first=result, **operands)
-        return result
+    def reduce(step: str, into: Tensor, start: float, **operands: Tensor) -> Tensor:
+        groups.run(step, rows=rows, first=into.fill_(start), **operands)
+        return into
+
+    def matrices(number: int) -> Tensor:
+        matrix = runner.empty(number * count, rows.shape[1], rows.dtype, rows.device)
+        return matrix if number == 1 else matrix.view(number, count, rows.shape[1])
 
     if reduction == "sum":
-        return reduced("sum", 0), rows.new_empty(0)
+        return reduce("sum", matrices(1), 0), rows.new_empty(0)
     if reduction == "mean":
         sizes = _sizes(index, count).clamp_(min=1).to(rows.dtype)
-        return reduced("sum", 0).div_(sizes), sizes
-    top = reduced("max", -math.inf)
-    void = top == -math.inf
+        return reduce("sum", matrices(1), 0).div_(sizes), sizes
     if reduction == "max":
+        top = reduce("max", matrices(1), -math.inf)
         # Only if some maximum is -inf does it take a count to tell the empty groups.
-        empty = _sizes(index, count) == 0 if void.any() else void
-        return top.masked_fill(empty, 0), top[None]
-    shift = top.masked_fill(void, 0)
-    totals = reduced("sum_exp", 0, second=shift).masked_fill_(void, 1)
+        return top.clone() if _is_finite(top) else top.masked_fill(
+            _sizes(index, count) == 0, 0
+        ), top[None]
+    shift, totals = kept = matrices(2)
+    top = None if _is_finite(reduce("max", shift, -math.inf)) else shift.clone()
+    if top is not None:
+        shift.masked_fill_(top == -math.inf, 0)
+    reduce("sum_exp", totals, 0, second=shift)
+    if top is not None:
+        totals.masked_fill_(top == -math.inf, 1)
     if reduction == "logsumexp":
-        return torch.where(top.isinf(), top, totals.log().add_(top)), torch.stack([shift, totals])
+        out = torch.log(totals, out=matrices(1)).add_(shift)
+        return out if top is None else torch.where(top.isinf(), top, out), kept
     out = runner.empty(*rows.shape, rows.dtype, rows.device)
     groups.run("exp", rows=rows, first=totals.reciprocal_(), second=shift, out=out)
     return out, rows.new_empty(0)
+
+
+def _is_finite(values: Tensor) -> bool:
+    """In one pass. A sum that overflows only costs the caller its shortcut."""
+    return math.isfinite(values.sum())
 
 
 @opaque(

@@ -49,10 +49,11 @@ def ragged_embedding_segment_reduce(
     tensor([1., 2., 2., 0., 3., 1., 0.])
     """
     options = dict(combiner_kwargs or {})
-    if sorted(options) != (["bs", "tile_len"] if combiner == "tile" else []):
+    are_lists = all(hasattr(value, "__iter__") for value in options.values())
+    if not are_lists or sorted(options) != (["bs", "tile_len"] if combiner == "tile" else []):
         raise InvalidValueError(
             'combiner_kwargs must be {"bs": [...], "tile_len": [...]} for the combiner "tile", '
-            f"and None for the others, but has {sorted(options)} for {combiner!r}"
+            f"and None for the others, but is {options} for {combiner!r}"
         )
     bs = [checks.size(count, "each of bs") for count in options.get("bs", ())]
     tile_len = [checks.size(length, "each of tile_len") for length in options.get("tile_len", ())]

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
@@ -142,7 +141,7 @@ class TableOptimizer(torch.optim.Optimizer):
     def _claim_tables(self) -> None:
         for group in self._tables:
             for table in group:
-                table._optimizer = weakref.ref(self)
+                table._optimizers.add(self)
 
     def _updates(self) -> dict[torch.device, list[Update]]:
         updates: dict[torch.device, list[Update]] = {}
@@ -163,6 +162,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 update = Update(
                     gradients, rows, storage.index.extent, state, settings[storage.steps], sign
                 )
+                storage.revision = object()
                 if storage.changes:
                     update.stamps, update.stamp = storage.changes.stamps, storage.changes.period
                 updates.setdefault(rows.device, []).append(update)

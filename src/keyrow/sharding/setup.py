@@ -49,11 +49,12 @@ def shard(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> nn.Modu
 
     Every rank calls this, after building the model and before wrapping it in DDP. Tables adopt
     rank 0's seeds, and rows that they hold already move to their owners; where several ranks hold
-    an id, the lowest one's row is kept. For one process there is nothing to do.
+    an id, the lowest one's row is kept. With one process, no table changes.
     """
     if not isinstance(model, nn.Module):
         raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}")
     given = Team.of(group)
+    _hide_from_ddp(model)
     if given.size == 1:
         return model
     router, numbers = router_for(given)
@@ -65,14 +66,13 @@ def shard(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> nn.Modu
         if most_rows := max(rows for _, rows in by_rank):
             _move_to_owners(table, router, most_rows)
         table._seed, table._shard = by_rank[0][0], Shard(router, next(numbers))
-    _hide_from_ddp(model)
     return model
 
 
 def router_for(team: Team) -> tuple[Router, "itertools.count[int]"]:
     """The router of a user's group, on a group of its own, and the next numbers for its tables."""
     if team.group not in _routers:
-        on_gpus = "nccl" in dist.get_backend(team.group)
+        on_gpus = "nccl" in dist.get_backend_config(team.group)
         timeout = team.group._get_backend(
             torch.device("cuda" if on_gpus else "cpu")
         ).options._timeout

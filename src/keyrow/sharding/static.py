@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.kernels.cpu.bags import SUM
@@ -19,6 +20,13 @@ from keyrow.sharding.wire import Wire
 
 _PURPOSE = -1
 
+_shards = WeakTensorKeyDictionary()
+
+
+def is_shard(tensor: Tensor) -> bool:
+    """Whether a lookup has taken this tensor for one rank's part of a matrix."""
+    return tensor in _shards
+
 
 def plan(embedding: Any, features: Sequence[tuple[Tensor, Bags]], team: Team) -> list[Pooling]:
     """A pooling for each feature, over the distinct rows of all."""
@@ -28,6 +36,8 @@ def plan(embedding: Any, features: Sequence[tuple[Tensor, Bags]], team: Team) ->
             "embedding must be a keyrow.Table, an nn.Embedding or a matrix of floats, "
             f"not {type(embedding).__name__}"
         )
+    if team.size > 1:
+        _shards[shard] = True
     [(ids, reverse)] = distinct_all([torch.cat([ids for ids, _ in features]).numpy()])
     order, offsets = sorted_by_group(ids % team.size, team.size)
     ids, sizes = ids[order], np.diff(offsets)

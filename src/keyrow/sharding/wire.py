@@ -96,7 +96,7 @@ class Wire:
         nothing, ranks = torch.empty(0, dtype=torch.float32, device=device), range(self._team.size)
         pieces = [parts[number].view(-1).split(sent[number].tolist()) for number in sorted(parts)]
         outbox = torch.cat([nothing, *(part[rank] for rank in ranks for part in pieces)])
-        if "nccl" not in dist.get_backend(self._team.group):
+        if "nccl" not in dist.get_backend_config(self._team.group):
             outbox = outbox.cpu()
         inbox = outbox.new_empty(int(received.sum()))
         with peer_errors():

@@ -35,4 +35,7 @@ class Admission:
     def settle(self, placement: Placement, positions: np.ndarray, seats: np.ndarray) -> None:
         """Free the seats of the ids that got a row. Those that were refused keep their counts."""
         self.room.release(self.room.index.erase(seats[placement.slots[positions] >= 0]))
+        # A call's own ids are never its victims, and this one may have brought more than fit.
+        assert self.room.eviction is not None
+        self.room.eviction.begin_call(0)
         evict_all([self.room])

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import get_gradient_edge
 
+from keyrow.errors import UsageError
 from keyrow.kernels.cpu.bags import MAX, SUM
 from keyrow.pooling import engine_for
 from keyrow.pooling.bags import Bags
@@ -106,6 +107,21 @@ def _refresh(pooling: Pooling) -> None:
         pooling.rows = pooling.lookup.table._storage.columns["rows"]
 
 
+def _check_unchanged(gradient: Block, revision: object) -> None:
+    """There is a `revision` where backward reads the rows again: for a maximum, and for weights."""
+    pooling = gradient.pooling
+    storage = pooling.lookup.table._storage
+    if pooling.rows.device != storage.columns["rows"].device:
+        raise UsageError("a table was moved to another device between a lookup and its backward")
+    if revision is not None:
+        if revision is not storage.revision:
+            raise UsageError(
+                "a table's rows changed between a lookup and its backward, which needs them for "
+                "pool='max' and for the gradient of weights; run backward before step or write"
+            )
+        _refresh(pooling)
+
+
 class _Pool(torch.autograd.Function):
     """Takes two inputs for each pooling: what stands for its rows in the graph, and its weights."""
 
@@ -126,6 +142,12 @@ class _Pool(torch.autograd.Function):
             engine.pool(blocks)
         ctx.set_materialize_grads(False)
         ctx.outputs, ctx.engine = outputs, engine
+        ctx.revisions = {
+            number: block.pooling.lookup.table._storage.revision
+            for number, block in enumerate(blocks)
+            if block.pooling.lookup
+            and (block.pooling.mode == MAX or ctx.needs_input_grad[2 * number + 2])
+        }
         return tuple(matrices)
 
     @staticmethod
@@ -138,8 +160,8 @@ class _Pool(torch.autograd.Function):
         with access.reading:
             for number, block in _blocks(ctx.outputs, gradients):
                 rows_input, weights_input, pooling = 2 * number + 1, 2 * number + 2, block.pooling
-                if pooling.mode == MAX or needed[weights_input]:  # these read the rows
-                    _refresh(pooling)
+                if pooling.lookup:
+                    _check_unchanged(block, ctx.revisions.get(number))
                 if pooling.mode == MAX and (needed[rows_input] or needed[weights_input]):
                     block = engine.route_maximum(block)
                 if needed[weights_input]:
@@ -179,8 +201,8 @@ def _blocks(
     """The gradient of each pooling that has one, with the pooling's number."""
     blocks, number = [], 0
     for poolings, gradient in zip(outputs, gradients, strict=True):
-        if gradient is not None and gradient.stride(1) != 1:
-            gradient = gradient.contiguous()
+        if gradient is not None and (gradient.stride(1) != 1 or _may_share_with_a_grad(gradient)):
+            gradient = gradient.clone(memory_format=torch.contiguous_format)
         column = 0
         for pooling in poolings:
             if gradient is not None:
@@ -188,3 +210,9 @@ def _blocks(
             number += 1
             column += pooling.width
     return blocks
+
+
+def _may_share_with_a_grad(gradient: Tensor) -> bool:
+    """Another slice of its base may become a parameter's `.grad`, which then changes in place."""
+    base = gradient._base
+    return base is not None and gradient.is_contiguous() and gradient.numel() < base.numel()

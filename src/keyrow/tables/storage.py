@@ -50,6 +50,8 @@ class Storage:
         self.steps = self.inserts = self.evictions = self.expiries = self.refusals = 0
         # Moves on whenever a slot that a lookup has handed out may have lost its id.
         self.layout = object()
+        # Moves on whenever a row that a lookup has read may have changed.
+        self.revision = object()
 
     def __len__(self) -> int:
         return len(self.index)
@@ -104,6 +106,7 @@ class Storage:
         self._check_fit(ids, slots)
         place_all([Placement(self, ids, slots, int(np.count_nonzero(slots < 0)))], pin=False)
         self.columns["rows"].scatter(slots, rows)
+        self.revision = object()
         if self.changes:
             self.changes.stamp(slots)
         evict_all([self])
@@ -117,7 +120,7 @@ class Storage:
     def release(self, erased: np.ndarray) -> int:
         """Tidy up after slots that the index has erased, and count them."""
         if len(erased):
-            self.layout = object()
+            self.layout = self.revision = object()
             if self.eviction:
                 self.eviction.forget(erased)
             self._log_removal(erased)

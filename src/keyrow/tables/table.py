@@ -200,7 +200,7 @@ class Table(nn.Module):
         return bool(self._pending or (self._shard and self._shard.router.has_pending(self)))
 
     def _require_optimizer(self) -> None:
-        if self._optimizer is None or self._optimizer() is None:
+        if not self._optimizers:
             raise UsageError(
                 f"a gradient reached {self!r}, but no keyrow optimizer trains it, and those of "
                 "torch.optim cannot. Add one, such as keyrow.optim.Adagrad(model, lr=0.05), and "
@@ -208,7 +208,7 @@ class Table(nn.Module):
             )
 
     def _forget_training(self) -> None:
-        self._optimizer: weakref.ref[torch.optim.Optimizer] | None = None
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         # What backward has recorded, with the version that each gradient had then.
         self._pending: list[tuple[Block, int]] = []
 
@@ -217,6 +217,8 @@ class Table(nn.Module):
             return self
         device = fn(torch.empty(0, device=self.device)).device
         if device != self.device:
+            if self._has_pending():
+                raise UsageError("a table with gradients pending cannot move; call step() first")
             with access.changing:
                 self._storage.move_to(device)
         return super()._apply(fn, recurse)
@@ -246,7 +248,7 @@ class Table(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         if self._shard:
             raise UsageError("a sharded table cannot be copied or pickled; use keyrow.save")
-        state: dict[str, Any] = dict(super().__getstate__(), _optimizer=None, _pending=[])
+        state: dict[str, Any] = dict(super().__getstate__(), _optimizers=None, _pending=None)
         with access.reading:
             state["_storage"] = snapshot.to_tensors(self)
         if self._admission:
@@ -255,6 +257,7 @@ class Table(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._forget_training()
         self._admission = state["_admission"] and Admission(*state["_admission"])
         self._storage = Storage({"rows": column_on(self._anchor.device, self._dim)})
         snapshot.from_tensors(self, state["_storage"])
