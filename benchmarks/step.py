@@ -113,11 +113,13 @@ def main() -> None:
     parser.add_argument("--large", action="store_true", help="10,000,000 rows a table; takes 16 GB")
     print(harness.describe_machine("fbgemm-gpu-cpu"))
     if parser.parse_args().large:
-        # Fewer tables, so that both sides fit in memory together.
+        # Fewer tables, so that both sides fit in memory together. At width 128, FBGEMM's update
+        # differs from plain PyTorch's once a table has over 2**23 rows, so that shape stays below.
+        sizes = (2, 10_000_000), (8, 10_000_000), (1, 8_000_000)
         shapes = [
-            s._replace(rows=10_000_000, tables=n) for s, n in zip(SHAPES, (2, 8, 1), strict=True)
+            s._replace(tables=n, rows=rows) for s, (n, rows) in zip(SHAPES, sizes, strict=True)
         ]
-        against_others("Against FBGEMM, at 10,000,000 rows", shapes, Keyrow, Fbgemm)
+        against_others("Against FBGEMM, with large tables", shapes, Keyrow, Fbgemm)
         return
     against_fbgemm()
     against_others(

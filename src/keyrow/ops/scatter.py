@@ -116,11 +116,11 @@ def _scatter(
         sizes = _sizes(index, count).clamp_(min=1).to(rows.dtype)
         return reduce("sum", matrices(1), 0).div_(sizes), sizes
     if reduction == "max":
-        top = reduce("max", matrices(1), -math.inf)
+        best = reduce("max", matrices(1), -math.inf)
         # Only if some maximum is -inf does it take a count to tell the empty groups.
-        return top.clone() if _is_finite(top) else top.masked_fill(
+        return best.clone() if _is_finite(best) else best.masked_fill(
             _sizes(index, count) == 0, 0
-        ), top[None]
+        ), best[None]
     shift, totals = kept = matrices(2)
     top = None if _is_finite(reduce("max", shift, -math.inf)) else shift.clone()
     if top is not None:
