@@ -37,7 +37,7 @@ def main() -> None:
             y, end = y + LINE, LEFT + ratio * scale
             marks += [
                 f'<text x="{LEFT - 8}" y="{y}" text-anchor="end">{name}</text>',
-                f'<rect x="{LEFT}" y="{y - 10}" width="{end - LEFT:.0f}" height="12" fill="#3572b0"/>',
+                f'<path d="M{LEFT} {y - 4}H{end:.0f}" stroke-width="12" stroke="#3572b0"/>',
                 f'<text x="{end + 5:.0f}" y="{y}">{ratio:.1f}×</text>',
             ]
         marks.append(f'<path d="M{LEFT + scale:.0f} {top}V{y + 4}" stroke="#111"/>')
