@@ -20,14 +20,20 @@ def pointer(word: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`mask & condition` for a scalar, of which Triton's interpreter would make integers."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
 def own_bags(job: tl.tensor, BAGS: tl.constexpr) -> tl.tuple:
     """This program's bags, which of them exist, and their first entries and lengths."""
     bag = tl.program_id(0).to(tl.int64) * BAGS + tl.arange(0, BAGS)
     exists = bag < tl.load(job + COUNT)
     ragged, offsets = tl.load(job + OFFSETS) != 0, pointer(job + OFFSETS, tl.int64)
     length = tl.load(job + LENGTH)
-    first = tl.where(ragged, tl.load(offsets + bag, exists & ragged, 0), bag * length)
-    last = tl.where(ragged, tl.load(offsets + bag + 1, exists & ragged, 0), first + length)
+    first = tl.where(ragged, tl.load(offsets + bag, only_if(ragged, exists), 0), bag * length)
+    last = tl.where(ragged, tl.load(offsets + bag + 1, only_if(ragged, exists), 0), first + length)
     return bag, exists, first, tl.where(exists, last - first, 0)
 
 
@@ -38,7 +44,7 @@ def entries_at(
     """Slots, -1 where there is no entry, and weights, 0 there."""
     slot = tl.load(pointer(job + SLOTS, tl.int32) + entry, present, -1).to(tl.int64)
     weighted = tl.load(job + WEIGHTS) != 0
-    weight = tl.load(pointer(job + WEIGHTS, DTYPE) + entry, present & weighted, 1.0)
+    weight = tl.load(pointer(job + WEIGHTS, DTYPE) + entry, only_if(weighted, present), 1.0)
     return slot, tl.where(present, weight, 0.0)
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from keyrow.kernels.gpu.bags import pointer
+from keyrow.kernels.gpu.bags import only_if, pointer
 from keyrow.kernels.gpu.transpose import NO_SLOT, sum_runs
 
 # A job is one update: its range of the sorted items, and its columns.
@@ -122,7 +122,7 @@ def update(
     slot, width = key & NO_SLOT, tl.load(job + WIDTH)
     heads = (slot != NO_SLOT) & (key != tl.load(keys + position - 1, exists & (position > 0), -1))
     rows, scalars = pointer(job + ROWS, DTYPE), pointer(job + SCALARS, DTYPE) + slot
-    has_scalar = heads & (tl.load(job + SCALARS) != 0)
+    has_scalar = only_if(tl.load(job + SCALARS) != 0, heads)
     scalar, norm = tl.load(scalars, has_scalar, 1.0), tl.zeros((), tl.float64)
     # Row-wise Adagrad needs a whole row's squares first, so a row wider than a tile takes two laps.
     laps = tl.where(width > COLUMNS, 2, 1) if RULE == "rowwise_adagrad" else 1
@@ -155,7 +155,7 @@ def update(
                 else:
                     scalar += tl.where(lap == 0, tl.sum(step * step, 1) / width.to(DTYPE), 0.0)
                     row = _scaled_down(job, step, row, scalar[:, None])
-                tl.store(rows + at, row, real & (lap == laps - 1))
+                tl.store(rows + at, row, only_if(lap == laps - 1, real))
             start += COLUMNS
         lap += 1
     if RULE == "norm":
