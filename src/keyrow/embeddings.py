@@ -18,7 +18,7 @@ from keyrow.pooling.jobs import Pooling
 from keyrow.ragged import Ragged
 from keyrow.tables.lookup import refuse_during_backward
 from keyrow.tables.pooled import Request, plan, pool
-from keyrow.tables.source import Source, checked_rows, examples_of, without_missing
+from keyrow.tables.source import Source, checked_rows, examples_of, keys_beside, without_missing
 from keyrow.tables.table import Table
 
 __all__ = ["Embeddings", "Feature", "Vectors"]
@@ -279,12 +279,8 @@ def _value(batch: Mapping[str, Any], column: str, name: str) -> Any:
 
 def _keys(batch: Mapping[str, Any], column: str, given: _Input) -> list[Any]:
     """The original value of each id in the column."""
-    if (name := f"{column}.keys") not in batch:
-        raise MissingKeyError(
-            f"the store's key template uses {{key}}, so the batch needs {name!r}; "
-            f"read the column {column!r} with keep_keys=True"
-        )
-    keys = batch[name].tolist() if hasattr(batch[name], "tolist") else list(batch[name])
+    beside, name = keys_beside(batch, column), f"{column}.keys"
+    keys = beside.tolist() if hasattr(beside, "tolist") else list(beside)
     if keys and isinstance(keys[0], list | tuple):
         keys = [key for bag in keys for key in bag]
     if len(keys) != given.whole.entries:

@@ -70,7 +70,7 @@ class Part:
     """One rank's part of a saved table, over the whole chain."""
 
     def __init__(self, checkpoint: Checkpoint, table: str, rank: int) -> None:
-        self.rank, self._checkpoint = rank, checkpoint
+        self._checkpoint = checkpoint
         self._prefix, self._file = f"table:{table}", manifest.rank_file(rank)
 
     @cached_property

@@ -19,7 +19,7 @@ from keyrow.errors import InvalidTypeError, InvalidValueError, MissingKeyError
 from keyrow.pooling.distinct import distinct_all
 from keyrow.tables.index import Index
 from keyrow.tables.mapped import MappedTable
-from keyrow.tables.source import Source, checked_rows, examples_of
+from keyrow.tables.source import Source, checked_rows, examples_of, keys_beside
 
 
 class UnmatchedError(MissingKeyError):
@@ -141,7 +141,8 @@ class Join(BaseJoin):
         self, ids: np.ndarray, asked: np.ndarray | None, rows: Rows, workspace: Workspace
     ) -> tuple[Rows, np.ndarray]:
         self._refuse_sharded()
-        keys = self._keys_in(rows) if getattr(self._source, "_needs_keys", False) else None
+        needs_keys = getattr(self._source, "_needs_keys", False)
+        keys = _flat(keys_beside(rows, self._on)) if needs_keys else None
         picks = None
         if workspace.distinct:
             [(ids, picks)] = distinct_all([ids])
@@ -168,14 +169,6 @@ class Join(BaseJoin):
             source, source.read(torch.from_numpy(ids), **options), len(ids)
         )
         return values.detach(), found.numpy(force=True)
-
-    def _keys_in(self, rows: Rows) -> np.ndarray:
-        if (name := f"{self._on}.keys") not in rows:
-            raise MissingKeyError(
-                f"the store's key template uses {{key}}, so the batch needs {name!r}; "
-                f"read the column {self._on!r} with keep_keys=True"
-            )
-        return _flat(rows[name])
 
     def _refuse_sharded(self) -> None:
         if getattr(self._source, "_shard", None):

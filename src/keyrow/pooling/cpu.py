@@ -44,9 +44,7 @@ def empty(count: int, width: int, dtype: torch.dtype, device: torch.device) -> T
 def pool(blocks: Sequence[Block]) -> None:
     """Write each pooling's result to its block. All have one dtype."""
     sums = [block for block in blocks if block.pooling.mode != MAX]
-    maxima = (
-        [block for block in blocks if block.pooling.mode == MAX] if len(sums) < len(blocks) else []
-    )
+    maxima = [block for block in blocks if block.pooling.mode == MAX]
     for own in filter(None, (sums, maxima)):
         entries = sum([block.pooling.bags.entries for block in own])
         width = _fixed_width({block.pooling.width for block in own}, entries)
@@ -201,7 +199,7 @@ def _job(block: Block) -> Job:
         bags.entries,
         bags.offsets_address,
         bags.length,
-        0 if bags.weights is None else bags.weights.data_ptr(),
+        address_or_zero(bags.weights),
         pooling.mode,
         matrix.data_ptr() + block.column * matrix.element_size(),
         matrix.stride(0),

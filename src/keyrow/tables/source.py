@@ -1,11 +1,12 @@
 """What everything that holds rows has in common."""
 
-from typing import Protocol, runtime_checkable
+from collections.abc import Mapping
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 
-from keyrow.errors import InvalidValueError
+from keyrow.errors import InvalidValueError, MissingKeyError
 
 
 @runtime_checkable
@@ -53,3 +54,13 @@ def without_missing(
     if present.all():
         return rows, slots
     return rows[found], np.where(present, present.cumsum() - 1, -1).astype(np.int32)[slots]
+
+
+def keys_beside(batch: Mapping[str, Any], column: str) -> Any:
+    """The original keys of a column of ids, for a source that asks its store by key."""
+    if (name := f"{column}.keys") not in batch:
+        raise MissingKeyError(
+            f"the store's key template uses {{key}}, so the batch needs {name!r}; "
+            f"read the column {column!r} with keep_keys=True"
+        )
+    return batch[name]
