@@ -1,7 +1,7 @@
 """Features: which batch column goes through which source, and how its rows are pooled."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -11,7 +11,13 @@ from torch import Tensor, nn
 
 from keyrow.arguments import one_of, whole_number
 from keyrow.devices import send
-from keyrow.errors import InvalidTypeError, InvalidValueError, MissingKeyError, UsageError
+from keyrow.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    KeyrowError,
+    MissingKeyError,
+    UsageError,
+)
 from keyrow.pooling.bags import MODES, Bags, parse
 from keyrow.pooling.distinct import distinct_all
 from keyrow.pooling.jobs import Pooling
@@ -23,6 +29,7 @@ from keyrow.tables.table import Table
 
 __all__ = ["Embeddings", "Feature", "Vectors"]
 
+_ROLES = ("source", "transform")
 _UNPOOLED = ("tile", None)
 _MODES = {pool: MODES.get(pool or "", MODES["sum"]) for pool in (*MODES, *_UNPOOLED)}
 
@@ -131,13 +138,18 @@ class Embeddings(nn.Module):
     """Looks up and pools all features of a batch together, in a few kernel launches.
 
     A feature's source is the attribute `source_<name>` and its transform `transform_<name>`, for
-    the first feature that uses it. Those are their names in a checkpoint.
+    the first feature that uses it. Those are their names in a checkpoint. Whatever takes such a
+    place runs from then on, for all the features that shared the old one.
 
     >>> emb = Embeddings({"user": Feature(Table(4)), "tags": Feature(Table(2), pool="mean")})
     >>> out = emb({"user": torch.tensor([7, 8]), "tags": Ragged.from_lists([[1, 2], []])})
     >>> out["tags"].shape, out.concat().shape
     (torch.Size([2, 2]), torch.Size([2, 6]))
     """
+
+    # By role, each feature's own attribute and the one that it shares. Pickles of 0.1 lack both.
+    _attributes: dict[str, dict[str, tuple[str, str]]] | None = None
+    _followed_modules: dict[str, Any] | None = None
 
     def __init__(self, features: Mapping[str, Feature]) -> None:
         super().__init__()
@@ -146,25 +158,25 @@ class Embeddings(nn.Module):
         if not features:
             raise InvalidValueError("features is empty")
         self._features = dict(features)
-        seen = {id(None)}
         for name, feature in self._features.items():
             if not isinstance(name, str) or not isinstance(feature, Feature):
                 raise InvalidTypeError(
                     f"features must map strings to Features, as in {{'user': Feature(table)}}, "
                     f"but {name!r} maps to {type(feature).__name__}"
                 )
-            undotted = name.replace("%", "%25").replace(".", "%2E")
-            for role, part in ("source", feature.source), ("transform", feature.transform):
-                if id(part) not in seen:
-                    seen.add(id(part))
-                    setattr(self, f"{role}_{undotted}", part)
+        self._attributes = _attributes_of(self._features)
+        for name, feature in self._features.items():
+            for role, (_, shared) in self._attributes[name].items():
+                if (part := getattr(feature, role)) is not None:
+                    setattr(self, shared, part)
         # Where the vectors go. Rows that live elsewhere are sent there, each distinct one once.
         devices = [parameter.device for parameter in self.parameters()]
         self._device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
 
     @property
     def features(self) -> Mapping[str, Feature]:
-        """The features by name."""
+        """The features by name, with the sources and transforms that they have now."""
+        self._follow_attributes()
         return MappingProxyType(self._features)
 
     def forward(self, batch: Mapping[str, Any]) -> Vectors:
@@ -173,6 +185,40 @@ class Embeddings(nn.Module):
             return torch.compiler.disable(self._look_up)(batch)
         return self._look_up(batch)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith(_ROLES):
+            self._followed_modules = None
+        if (
+            name.startswith("source")
+            and isinstance(value, Source)
+            and not isinstance(value, nn.Module)
+        ):
+            self._modules.pop(name, None)  # torch lets only a module take a module's place
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._followed_modules = None
+        super().__delattr__(name)
+
+    def _follow_attributes(self) -> None:
+        """Torch's tools also replace submodules straight in `_modules`, so that is compared."""
+        if self._modules == self._followed_modules:
+            return
+        self._attributes = self._attributes or _attributes_of(self._features)
+        held: dict[str, Any] = vars(self) | self._modules
+        features = {}
+        for name, feature in self._features.items():
+            roles = self._attributes[name].items()
+            parts: Any = {role: held.get(own, held.get(shared)) for role, (own, shared) in roles}
+            # Lookups run outside compiled graphs, and a wrapped table would pass for read-only.
+            parts["source"] = getattr(parts["source"], "_orig_mod", parts["source"])
+            is_same = all(part is getattr(feature, role) for role, part in parts.items())
+            try:
+                features[name] = feature if is_same else replace(feature, **parts)
+            except KeyrowError as error:
+                raise type(error)(f"a part of feature {name!r} was replaced, but {error}") from None
+        self._features, self._followed_modules = features, dict(self._modules)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
         self._device = fn(torch.empty(0, device=self._device)).device
@@ -180,6 +226,7 @@ class Embeddings(nn.Module):
 
     def _look_up(self, batch: Mapping[str, Any]) -> Vectors:
         refuse_during_backward()
+        self._follow_attributes()
         inputs = self._parse(batch)
         # Tables come last, so that they stay unchanged if anything else fails.
         poolings: dict[str, Pooling] = {}
@@ -267,6 +314,19 @@ class Embeddings(nn.Module):
                 results[name] = Ragged._trusted(rows, send(whole.offsets_tensor(), rows.device))
         widths = [pooling.width for pooling in joined.values()]
         return Vectors(results, matrices[-1] if joined else None, widths)
+
+
+def _attributes_of(features: Mapping[str, Feature]) -> dict[str, dict[str, tuple[str, str]]]:
+    attributes: dict[str, dict[str, tuple[str, str]]] = {name: {} for name in features}
+    firsts: dict[int, str] = {}
+    for name, feature in features.items():
+        for role in _ROLES:
+            own, part = (
+                f"{role}_{name.replace('%', '%25').replace('.', '%2E')}",
+                getattr(feature, role),
+            )
+            attributes[name][role] = own, own if part is None else firsts.setdefault(id(part), own)
+    return attributes
 
 
 def _value(batch: Mapping[str, Any], column: str, name: str) -> Any:

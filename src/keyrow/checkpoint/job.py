@@ -3,9 +3,11 @@
 Names leave out what DDP and `torch.compile` add, so a model loads with or without its wrappers.
 """
 
+import copy
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,12 +49,18 @@ class Job:
         self.tables = {self._plain(name): part for name, part in modules if isinstance(part, Table)}
         self.team = Team.holding(self.tables.values()) or Team.of()
 
+    def meet(self, purpose: str) -> None:
+        """Refuse ranks that a signal or an exception has brought here from different calls."""
+        if shard := next((table._shard for table in self.tables.values() if table._shard), None):
+            shard.router.meet(purpose)
+
     def refuse_pending(self) -> None:
         for name, table in self.tables.items():
             if table._has_pending():
                 raise UsageError(
-                    f"the table {name!r} has gradients pending, which a checkpoint cannot hold; "
-                    "call step() or zero_grad() first"
+                    f"the table {name!r} has gradients pending, which a checkpoint cannot hold: "
+                    "the job is in the middle of a step. Call step() or zero_grad() first, and let "
+                    "a signal handler only set a flag that the loop looks at after each step."
                 )
 
     def refuse_static_shards(self) -> None:
@@ -70,6 +78,14 @@ class Job:
     def dense(self) -> dict[str, Any]:
         with _without_tables():
             return {self._plain(name): value for name, value in self.model.state_dict().items()}
+
+    def copy_of_dense(self) -> dict[str, Any]:
+        """The dense state as it is now, on the host. What is still lazy has none."""
+        return {
+            name: value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+            for name, value in self.dense().items()
+            if not nn.parameter.is_lazy(value) and not getattr(value, "is_meta", False)
+        }
 
     def check_dense(self, saved: Mapping[str, Any]) -> None:
         own = self.dense()
@@ -94,7 +110,7 @@ class Job:
 
     def describe(self, optimizer: Optimizer) -> dict[str, Any]:
         """What tells an optimizer from the others: its class, and what it trains."""
-        names = {id(p): self._plain(name) for name, p in self.model.named_parameters()}
+        names = self._parameter_names
         groups = [
             [names.get(id(p), f"a tensor of shape {tuple(p.shape)}") for p in group["params"]]
             for group in optimizer.param_groups
@@ -109,6 +125,10 @@ class Job:
                 part = getattr(part, inner)
             part = getattr(part, step, None)
         return isinstance(part, Source) and not isinstance(part, Table)
+
+    @cached_property
+    def _parameter_names(self) -> dict[int, str]:
+        return {id(p): self._plain(name) for name, p in self.model.named_parameters()}
 
     def _plain(self, name: str) -> str:
         module: Any = self.model

@@ -2,22 +2,33 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
+from keyrow import signals
 from keyrow.checkpoint import manifest
-from keyrow.checkpoint.job import Job, check_names, set_random_state
+from keyrow.checkpoint.job import Job, check_names, random_state, set_random_state
 from keyrow.checkpoint.reading import Checkpoint
 from keyrow.checkpoint.restoring import restore
 from keyrow.data.loader import Loader
 from keyrow.errors import FormatError, InvalidValueError, StorageError
-from keyrow.tables import files
+from keyrow.tables import access, files
 
-Change = Callable[[], object]
+
+@dataclass
+class _Loaded:
+    """What was read and checked. `swaps` put the loader and tables in place, and cannot fail."""
+
+    extra: Any
+    dense: dict[str, Any]
+    random: dict[str, Any] | None = None
+    optimizer_states: list[dict[str, Any]] = field(default_factory=list)
+    swaps: list[Callable[[], None]] = field(default_factory=list)
 
 
 def load(
@@ -32,48 +43,68 @@ def load(
     A saved optimizer that is not passed is skipped, with its state in the tables. So is a saved
     table whose place in the model holds a read-only source. Any other mismatch, and any damage, is
     an error that leaves everything as it was. With no finished checkpoint at `path`, that error is
-    a `FileNotFoundError`.
+    a `FileNotFoundError`. Ctrl-C leaves everything as it was too, or else takes effect at the end.
     """
-    job, changes, extra = Job(model, optimizers, loader), [], []
-    with ExitStack() as stack:
+    job, loaded = Job(model, optimizers, loader), []
 
-        def prepare() -> str:
-            job.refuse_pending()
-            checkpoint = stack.enter_context(Checkpoint(files.local_path(path)))
-            changes.extend(_changes(job, checkpoint))
-            extra.append(checkpoint.tree(manifest.SHARED, "extra"))
+    def read() -> str:
+        job.refuse_pending()
+        with Checkpoint(files.local_path(path)) as checkpoint:
+            loaded.append(_read(job, checkpoint))
             checkpoint.verify(job.team.rank, job.team.size)
-            return checkpoint.chain[-1].name
+        return checkpoint.chain[-1].name
 
-        if len(set(job.team.agree(prepare))) > 1:
+    with signals.deferred():
+        job.meet("load")
+        if len(set(job.team.agree(read))) > 1:
             raise StorageError(f"the ranks see different checkpoints at {path}; they must share it")
-    for change in changes:
-        change()
-    return extra[0]
+        with access.changing(job.tables.values()):
+            with ExitStack() as undo:
+                job.team.agree(lambda: _load_what_may_fail(job, loaded[0], undo))
+                undo.pop_all()
+            for swap in loaded[0].swaps:
+                swap()
+    return loaded[0].extra
 
 
-def _changes(job: Job, checkpoint: Checkpoint) -> list[Change]:
+def _load_what_may_fail(job: Job, loaded: _Loaded, undo: ExitStack) -> None:
+    """Torch's `load_state_dict` runs the user's hooks, and stops wherever one of them raises."""
+    undo.callback(_put_back_dense, job, loaded.dense | job.copy_of_dense())
+    job.load_dense(loaded.dense)
+    for optimizer, state in zip(job.optimizers, loaded.optimizer_states, strict=True):
+        for name in "state", "param_groups":  # loading replaces these, and leaves the old ones be
+            undo.callback(setattr, optimizer, name, getattr(optimizer, name))
+        optimizer.load_state_dict(state)
+    if loaded.random is not None:
+        undo.callback(set_random_state, random_state())
+        set_random_state(loaded.random)
+
+
+def _put_back_dense(job: Job, before: dict[str, Any]) -> None:
+    with suppress(Exception):  # the same hook may raise again, but only after all that came before
+        job.load_dense(before)
+
+
+def _read(job: Job, checkpoint: Checkpoint) -> _Loaded:
     contents, last = checkpoint.contents, checkpoint.chain[-1]
     dense = checkpoint.tree(manifest.SHARED, "dense")
     trained = {name: None for name in contents["tables"] if not job.holds_read_only_source(name)}
     check_names("tables", job.tables, trained)
     job.check_dense(dense)
-    changes: list[Change] = [partial(job.load_dense, dense)]
+    loaded = _Loaded(checkpoint.tree(manifest.SHARED, "extra"), dense)
 
     skipped = dict(enumerate(contents["optimizers"]))
     for optimizer in job.optimizers:
         number = _saved_twin(job.describe(optimizer), skipped)
-        state = checkpoint.tree(manifest.SHARED, f"optimizer{number}")
-        changes.append(partial(optimizer.load_state_dict, state))
+        loaded.optimizer_states.append(checkpoint.tree(manifest.SHARED, f"optimizer{number}"))
         del skipped[number]
     if job.loader is not None:
         if contents["loader"] is None:
             raise InvalidValueError("the checkpoint was saved without a loader; leave loader out")
         job.loader._check_state(contents["loader"])
-        changes.append(partial(job.loader.load_state_dict, contents["loader"]))
+        loaded.swaps.append(partial(job.loader.load_state_dict, contents["loader"]))
     if job.team.rank < last.world_size:
-        state = checkpoint.tree(manifest.rank_file(job.team.rank), "random")
-        changes.append(partial(set_random_state, state))
+        loaded.random = checkpoint.tree(manifest.rank_file(job.team.rank), "random")
 
     stateless = {
         n
@@ -92,8 +123,8 @@ def _changes(job: Job, checkpoint: Checkpoint) -> list[Change]:
             ) from None
         if is_exact and (log := restoration.storage.changes):
             log.saves[f"{last.name}/{name}"] = log.period - 1
-        changes.append(restoration.commit)
-    return changes
+        loaded.swaps.append(restoration.commit)
+    return loaded
 
 
 def _saved_twin(own: dict[str, Any], saved: dict[int, dict[str, Any]]) -> int:

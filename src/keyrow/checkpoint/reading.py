@@ -14,6 +14,7 @@ from keyrow.checkpoint import manifest, trees
 from keyrow.errors import InvalidValueError, MissingKeyError
 from keyrow.tables import files
 from keyrow.tables.memory import AnyColumn, Column
+from keyrow.tables.snapshot import SIDES
 from keyrow.tables.tensorfile import TensorReader
 
 
@@ -23,7 +24,8 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._stack = ExitStack()
-        self._verified: dict[Path, set[str]] = {}
+        # Closed ones, for their headers: a long chain has more files than may be open at once.
+        self._readers: dict[tuple[str, str], TensorReader] = {}
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -42,9 +44,10 @@ class Checkpoint:
         return self.tree(manifest.SHARED, "contents")
 
     def open(self, save: manifest.Save, file: str) -> TensorReader:
-        reader = save.open(self.folder, file)
-        reader.verified = self._verified.setdefault(reader.path, set())
-        return reader
+        if (save.name, file) not in self._readers:
+            with save.open(self.folder, file) as reader:
+                self._readers.setdefault((save.name, file), reader)
+        return self._readers[save.name, file].reopened()
 
     def tree(self, file: str, name: str) -> Any:
         with self.open(self.chain[-1], file) as reader:
@@ -81,8 +84,11 @@ class Part:
     def sides(self) -> dict[str, Tensor]:
         prefix = f"{self._prefix}/side/"
         with self._checkpoint.open(self._checkpoint.chain[-1], self._file) as reader:
-            names = [name for name in reader.entries if name.startswith(prefix)]
-            return {name.removeprefix(prefix): reader.read(name) for name in names}
+            return {
+                name: reader.read(prefix + name)
+                for name in SIDES
+                if prefix + name in reader.entries
+            }
 
     def layers(self) -> Iterator["Layer"]:
         """The saves from the newest back, each with the rows that no later one replaced."""

@@ -1,7 +1,9 @@
 """Write a checkpoint: new files first, in a subfolder of their own, and then the manifest."""
 
 import os
+import re
 import shutil
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -12,12 +14,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from keyrow import signals
 from keyrow.arguments import flag
 from keyrow.checkpoint import manifest, trees
 from keyrow.checkpoint.job import Job, random_state
 from keyrow.checkpoint.manifest import Save
+from keyrow.checkpoint.verifying import damage_in
 from keyrow.data.loader import Loader
-from keyrow.errors import KeyrowError
+from keyrow.errors import InvalidValueError, KeyrowError
+from keyrow.sharding.team import Team
 from keyrow.tables import access, files, snapshot
 from keyrow.tables.memory import AnyColumn
 from keyrow.tables.table import Table
@@ -26,6 +31,7 @@ from keyrow.tables.tensorfile import TensorWriter
 # Small enough to be still in the cache when it is hashed and written.
 _PIECE_BYTES = 2 << 20
 _DEVICE_PIECE_BYTES = 32 << 20
+_INSIDE_A_TABLE = re.compile(r"(.*)/(slots|(?:field|side)/[^/]*)", re.DOTALL)
 
 
 def save(
@@ -40,12 +46,14 @@ def save(
     """Save all that it takes to carry on bit for bit, in the folder `path`.
 
     The earlier checkpoint there stays loadable until this one is whole and synced, whatever fails.
-    With several ranks, all call this, with one folder that they share.
+    Ctrl-C gives the save up; other signals are handled once it has ended, and threads that would
+    change its tables wait. With several ranks, all call this, with one folder that they share.
 
     Args:
         extra: JSON values and tensors, which `load` gives back. Only rank 0's are saved.
         incremental: Add only the table rows that changed since these tables were last saved to
-            `path` or loaded from it. If `path` holds no such save, all rows are written.
+            `path` or loaded from it. If `path` holds no such save, or a damaged one, all rows are
+            written.
     """
     job, folder = Job(model, optimizers, loader), files.local_path(path)
     incremental, team = flag(incremental, "incremental"), job.team
@@ -56,27 +64,37 @@ def save(
     def collect() -> None:
         job.refuse_pending()
         job.refuse_static_shards()
+        _refuse_clashing_names(job.tables)
         if team.rank == 0:
             shared.update(_shared_tensors(job, extra))
 
-    team.agree(collect)
-    with ExitStack() as stack:
+    with signals.deferred(), ExitStack() as stack:
+        job.meet("save")
+        team.agree(collect)
         chain, name = team.agree(lambda: _begin(folder, stack), only=0)[0]
-        follows = incremental and _can_follow(chain, folder, tables, team.size)
-        chain = chain if all(team.gather(follows)) else []
-        parent = chain[-1].name if chain else None
+        if not (
+            incremental and _can_follow(chain, tables, team) and _is_sound(folder, chain, team)
+        ):
+            chain = []
+        with access.changing(tables.values()) as claim:
+            if chain and not _can_follow(chain, tables, team):  # another thread came between
+                chain = []
+            team.agree(lambda: _mark(tables, name))
+            claim.freeze()
+            parent = chain[-1].name if chain else None
+            written = team.agree(
+                lambda: _write_files(folder / name, team.rank, tables, parent, shared)
+            )
+        save = Save(name, team.size, {file: own[file] for own in written for file in own})
+        team.agree(lambda: manifest.commit(folder, [*chain, save]), only=0)
 
-        def write() -> dict[str, str]:
-            own, subfolder = manifest.rank_file(team.rank), folder / name
-            written = {own: _write_rank(subfolder / own, tables, name, parent)}
-            if team.rank == 0:
-                written[manifest.SHARED] = _write(subfolder / manifest.SHARED, shared, {})
-            return written
 
-        written = {file: checksum for own in team.agree(write) for file, checksum in own.items()}
-        team.agree(
-            lambda: manifest.commit(folder, [*chain, Save(name, team.size, written)]), only=0
-        )
+def _refuse_clashing_names(tables: dict[str, Table]) -> None:
+    for name in tables:
+        if (match := _INSIDE_A_TABLE.fullmatch(name)) and match[1] in tables:
+            raise InvalidValueError(
+                f"the table {name!r} would be taken for a part of {match[1]!r}; rename it"
+            )
 
 
 def _shared_tensors(job: Job, extra: Any) -> dict[str, Tensor]:
@@ -109,37 +127,49 @@ def _remove_unless_committed(folder: Path, name: str) -> None:
         shutil.rmtree(folder / name, ignore_errors=True)
 
 
-def _can_follow(chain: list[Save], folder: Path, tables: dict[str, Table], world_size: int) -> bool:
-    """Whether the chain is all there, and its last save is a past state of these very tables."""
-    if not chain or chain[-1].world_size != world_size:
+def _can_follow(chain: list[Save], tables: dict[str, Table], team: Team) -> bool:
+    """Whether the chain's last save is a past state of these very tables, on every rank."""
+    if not chain or chain[-1].world_size != team.size:
         return False
-    return all(
-        table._storage.changes and f"{chain[-1].name}/{name}" in table._storage.changes.saves
-        for name, table in tables.items()
-    ) and all((folder / each.name / file).is_file() for each in chain for file in each.files)
+    logs = {f"{chain[-1].name}/{name}": table._storage.changes for name, table in tables.items()}
+    return all(team.gather(all(log and mark in log.saves for mark, log in logs.items())))
 
 
-def _write_rank(path: Path, tables: dict[str, Table], name: str, parent: str | None) -> str:
-    with access.changing:
-        for table_name, table in tables.items():
-            table._storage.track_changes().mark_save(f"{name}/{table_name}")
-    with access.reading:
-        tensors, fields = trees.flatten(random_state(), "random"), {}
-        for table_name, table in tables.items():
-            storage, prefix = table._storage, f"table:{table_name}"
-            sides = snapshot.sides_of(table)
-            if parent is None:
-                slots = storage.index.used_slots()
-            else:
-                assert storage.changes
-                period = storage.changes.saves[f"{parent}/{table_name}"]
-                slots = storage.changes.changed_after(period, storage.index)
-                tensors[f"{prefix}/slots"] = torch.from_numpy(slots)
-            tensors |= trees.flatten(snapshot.header_of(table), prefix)
-            tensors |= {f"{prefix}/side/{side}": tensor for side, tensor in sides.items()}
-            for field, column in snapshot.fields_of(storage).items():
-                fields[f"{prefix}/field/{field}"] = column, slots
-        return _write(path, tensors, fields)
+def _is_sound(folder: Path, chain: list[Save], team: Team) -> bool:
+    findings = team.agree(lambda: damage_in(folder, chain, team.rank, team.size))
+    if damage := next(filter(None, findings), None):
+        warnings.warn(f"all rows are saved, since no increment can follow: {damage}", stacklevel=3)
+    return damage is None
+
+
+def _mark(tables: dict[str, Table], name: str) -> None:
+    for table_name, table in tables.items():
+        table._storage.track_changes().mark_save(f"{name}/{table_name}")
+
+
+def _write_files(
+    folder: Path, rank: int, tables: dict[str, Table], parent: str | None, shared: dict[str, Tensor]
+) -> dict[str, str]:
+    """Write this rank's files, and give their checksums."""
+    tensors, fields = trees.flatten(random_state(), "random"), {}
+    for name, table in tables.items():
+        storage, prefix = table._storage, f"table:{name}"
+        if parent is None:
+            slots = storage.index.used_slots()
+        else:
+            assert storage.changes
+            period = storage.changes.saves[f"{parent}/{name}"]
+            slots = storage.changes.changed_after(period, storage.index)
+            tensors[f"{prefix}/slots"] = torch.from_numpy(slots)
+        tensors |= trees.flatten(snapshot.header_of(table), prefix)
+        tensors |= {f"{prefix}/side/{k}": side for k, side in snapshot.sides_of(table).items()}
+        for field, column in snapshot.fields_of(storage).items():
+            fields[f"{prefix}/field/{field}"] = column, slots
+    own = manifest.rank_file(rank)
+    written = {own: _write(folder / own, tensors, fields)}
+    if rank == 0:
+        written[manifest.SHARED] = _write(folder / manifest.SHARED, shared, {})
+    return written
 
 
 def _write(

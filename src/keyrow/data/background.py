@@ -7,6 +7,8 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any, TypeVar
 
+from keyrow import signals
+
 T = TypeVar("T")
 
 
@@ -20,8 +22,10 @@ def ahead(items: Generator[T, None, None], depth: int) -> Generator[T, None, Non
         return
     producer = _Producer(items, depth)
     try:
+        with signals.deferred():
+            producer.start()
         while not isinstance(made := producer.made.get(), BaseException):
-            producer.room.release()
+            producer.room.put(True)
             yield made.pop()
         if not isinstance(made, StopIteration):
             raise made
@@ -34,14 +38,16 @@ class _Producer(threading.Thread):
         super().__init__(name="keyrow-loader", daemon=True)
         # An item travels in a list that its taker empties, so nothing here keeps it alive.
         self.made: queue.SimpleQueue[list[Any] | BaseException] = queue.SimpleQueue()
-        self.room = threading.Semaphore(depth)
+        # A semaphore, but one whose lock Ctrl-C cannot leave taken.
+        self.room: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        for _ in range(depth):
+            self.room.put(True)
         self._items, self._stopped, self._taker = items, False, threading.current_thread()
-        self.start()
 
     def run(self) -> None:
         try:
             with closing(self._items):
-                while self.room.acquire() and not self._stopped:
+                while self.room.get() and not self._stopped:
                     self.made.put([next(self._items)])
         except BaseException as error:
             self.made.put(error)
@@ -50,7 +56,7 @@ class _Producer(threading.Thread):
         if not self.is_alive():  # also true in a forked child
             return
         self._stopped = True
-        self.room.release()
+        self.room.put(True)
         self.made.put(StopIteration())  # wakes a thread that waits for this one
         # The garbage collector may call this in a thread of ours, for which this one is waiting.
         caller = threading.current_thread()

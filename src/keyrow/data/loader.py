@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from keyrow.data.dataset import Dataset
 from keyrow.data.delivery import Batch, Delivery, delivery_to
 from keyrow.data.files import Csv
 from keyrow.data.joins import BaseJoin, Join, JoinFile, UnmatchedError
+from keyrow.data.passes import Pass, Prepared, refuse_dealing_twice
 from keyrow.data.plan import Dealing, GroupPlan, RowPlan
 from keyrow.data.position import Position
 from keyrow.data.rows import Rows, count
@@ -102,6 +103,8 @@ class Loader(IterableDataset[Batch]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch: from its first batch, or from a loaded state within it."""
+        if self._dealing.world_size > 1:
+            refuse_dealing_twice()
         position, epoch = self._position, arguments.whole_number(epoch, "epoch", 0)
         is_loaded = position.current_pass is None and position.epoch == epoch
         position.restart_at(epoch, position.taken if is_loaded else 0)
@@ -112,7 +115,8 @@ class Loader(IterableDataset[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         """A pass, which begins when its first batch is asked for."""
-        return self._pass()
+        delivery = delivery_to(self._device)
+        return Pass(self._position, delivery, partial(self._prepare, delivery))
 
     def state_dict(self) -> dict[str, Any]:
         """JSON values from which a loader carries on after the last batch that was handed out."""
@@ -182,35 +186,32 @@ class Loader(IterableDataset[Batch]):
         rows = self._window_rows or windows.default_rows(self._dataset, self._schema, shuffle)
         return max(rows // self._dealing.batch_size, 1)
 
-    def _pass(self) -> Generator[Batch, None, None]:
-        position, worker, delivery = self._position, get_worker_info(), delivery_to(self._device)
-        token = position.begin_pass(worker)
-        loaded = ahead(self._windows(worker), min(self._prefetch, 1))
-        with closing(ahead(self._batches(loaded, delivery), self._prefetch)) as batches:
-            for prepared, is_last in batches:
-                if position.current_pass is token:
-                    position.taken, position.exhausted = position.taken + 1, is_last
-                yield delivery.hand_over(prepared)
-                del prepared  # so that its buffers can serve the batch after next
-        if position.current_pass is token:
-            position.move_to(position.epoch + 1, 0)
+    def _prepare(self, delivery: Delivery, epoch: int, first: int, skipped: int) -> Prepared:
+        if self._dealing.world_size > 1:
+            refuse_dealing_twice()
+        loaded = ahead(self._windows(epoch, first, skipped), min(self._prefetch, 1))
+        return ahead(self._batches(loaded, delivery), self._prefetch)
 
-    def _windows(self, worker: Any) -> Generator[windows.Loaded, None, None]:
-        dealing, first = self._dealing, self._position.taken
-        if not (dealing.shuffle or self._grouping or dealing.world_size > 1 or worker or first):
+    def _windows(
+        self, epoch: int, first: int, skipped: int
+    ) -> Generator[windows.Loaded, None, None]:
+        """This worker's share of the batches from `first` on, less the first `skipped` of it."""
+        dealing, worker = self._dealing, get_worker_info()
+        is_whole = not (first or skipped or worker or dealing.world_size > 1)
+        if is_whole and not (dealing.shuffle or self._grouping):
             size, drop_last = dealing.batch_size, dealing.drop_last
             return windows.streamed(self._dataset, self._schema, size, drop_last)
         batches = range(first, len(self))
         if worker:
             each = -(-len(batches) // worker.num_workers)
             batches = batches[worker.id * each :][:each]
-        plan = self._plan.windows(self.epoch, batches, self._batches_per_window) if batches else ()
+        batches = batches[skipped:]
+        plan = self._plan.windows(epoch, batches, self._batches_per_window) if batches else ()
         return windows.planned(self._dataset, self._schema, plan, len(batches))
 
     def _batches(
         self, loaded: Generator[windows.Loaded, None, None], delivery: Delivery
-    ) -> Generator[tuple[Any, bool], None, None]:
-        """Each batch, and whether it is the epoch's last."""
+    ) -> Prepared:
         # Without prefetch, a read fans out by itself.
         threads = torch.get_num_threads() if self._prefetch else 1
         buffers, distinct = (self._prefetch + 3) * len(self._joins), self._device.type != "cpu"

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from keyrow import signals
 from keyrow.errors import UsageError
 
 
@@ -21,18 +22,20 @@ class Position:
 
     def move_to(self, epoch: int, taken: int) -> None:
         """Make the next pass start there."""
-        self.epoch, self.taken = epoch, taken
-        self.current_pass: object | None = None
-        self.exhausted = False
-        if not self._in_worker:
-            self._worker_passes.zero_()
+        with signals.deferred():
+            self.epoch, self.taken = epoch, taken
+            self.current_pass: object | None = None
+            self.exhausted = False
+            if not self._in_worker:
+                self._worker_passes.zero_()
 
     def restart_at(self, epoch: int, taken: int) -> None:
         """Like `move_to`, for DataLoader workers too."""
-        self.move_to(epoch, taken)
-        if not self._in_worker:
-            self._restarts_seen += 1
-            self._restart.copy_(torch.tensor([self._restarts_seen, epoch, taken], device="cpu"))
+        with signals.deferred():
+            self.move_to(epoch, taken)
+            if not self._in_worker:
+                self._restarts_seen += 1
+                self._restart.copy_(torch.tensor([self._restarts_seen, epoch, taken], device="cpu"))
 
     def begin_pass(self, worker: Any) -> object:
         """Start a pass, and give the token that is `current_pass` until another starts."""

@@ -154,8 +154,8 @@ class Backlog:
         return self._states.flat(self._index.extent)
 
     def _issue(self, ids: np.ndarray, keys: np.ndarray | None) -> Batch:
+        self._states.reserve(self._index.extent_after(len(ids)))
         slots = self._index.insert(ids)
-        self._states.reserve(self._index.extent)
         tickets = np.arange(self._next_ticket, self._next_ticket + len(ids))
         self._next_ticket += len(ids)
         self._state()[slots] = tickets

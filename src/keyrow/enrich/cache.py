@@ -179,7 +179,8 @@ class Cache:
                 return rows, torch.from_numpy(found)
             shape = self.dim, self._client.dtype
             reading = Reading(ids[missing], pick_keys(keys, missing), *shape, self._policy.retries)
-            self._fetcher.await_reading(reading)
+            ledger.readings.append(reading)
+        self._fetcher.await_reading(reading)
         rows.numpy()[missing], found[missing] = (
             reading.rows[reading.places],
             reading.found[reading.places],

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from keyrow.enrich import forking
+from keyrow import forking, signals
 from keyrow.enrich.client import Answer, Client
 from keyrow.enrich.ledger import Ledger, Request
 from keyrow.enrich.pacing import backoff_s
@@ -23,6 +23,8 @@ from keyrow.errors import StoreTimeoutError, UsageError
 # Time for a store that keeps its deadline to say so itself, and to hand over what it did get.
 _GRACE_S = 0.1
 _CLOSING_WAIT_S = 0.5
+# Signals are deferred while the ledger is open, so a caller that waits closes it this often.
+_LONGEST_WAIT_S = 0.05
 
 
 class Fetcher:
@@ -58,7 +60,7 @@ class Fetcher:
         self, *, writing: bool = False, even_if_closed: bool = False
     ) -> Iterator[Ledger]:
         """Lock the ledger, and afterwards start whatever has become due."""
-        with self._writing if writing else nullcontext(), self._lock:
+        with signals.deferred(), self._writing if writing else nullcontext(), self._lock:
             if not even_if_closed:
                 self._check_open()
             yield self.ledger
@@ -67,79 +69,87 @@ class Fetcher:
                 self._progress.notify_all()
 
     def await_reading(self, reading: Reading) -> None:
-        """Wait, inside `open_ledger`, until the reading has all its answers."""
+        """Wait until a reading, which is among the ledger's, has all its answers."""
         attempts = self._policy.retries + 1
         patience_s = attempts * self._allowance_s + sum(map(backoff_s, range(1, min(attempts, 99))))
-        started, pacer = time.monotonic(), self.ledger.pacer
-        self.ledger.readings.append(reading)
+        started, pacer, is_over = time.monotonic(), self.ledger.pacer, False
         try:
-            self._wake_worker()
-            while not reading.is_over:
-                # Time spent behind the rate limit, or behind others' answers, is no fault.
-                left = max(started, pacer.answered_at, pacer.held_until) + patience_s
-                if (left := left - time.monotonic()) <= 0:
-                    reading.error = self._client.failure(0).error
-                    break
-                self._progress.wait(min(left, threading.TIMEOUT_MAX))
-                self._check_open()
+            while not is_over:
+                with self.open_ledger():
+                    # Time spent behind the rate limit, or behind others' answers, is no fault.
+                    deadline = max(started, pacer.answered_at, pacer.held_until) + patience_s
+                    if not reading.is_over and not self._await_progress(deadline):
+                        reading.error = self._client.failure(0).error
+                    is_over = reading.is_over
         finally:
-            self.ledger.readings.remove(reading)
+            with self.open_ledger(even_if_closed=True) as ledger:
+                ledger.readings = [each for each in ledger.readings if each is not reading]
         if error := reading.error:
             # Several threads may be told of one failure, and each needs a traceback of its own.
             raise type(error)(*error.args) from error.__cause__
 
     def wait(self, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
-        with self.open_ledger() as ledger:
-            self._waiters += 1
-            try:
-                self._wake_worker()
-                while len(ledger.backlog):
-                    if ledger.backlog.queued and threading.get_ident() in self._pauses.values():
-                        raise UsageError("wait() inside paused() would never return; call it after")
-                    if (left := deadline - time.monotonic()) <= 0:
+        while True:
+            with self.open_ledger() as ledger:
+                if not len(ledger.backlog):
+                    return
+                if ledger.backlog.queued and threading.get_ident() in self._pauses.values():
+                    raise UsageError("wait() inside paused() would never return; call it after")
+                self._waiters += 1
+                try:
+                    if not self._await_progress(deadline):
                         raise StoreTimeoutError(
                             f"{len(ledger.backlog):,} ids are still queued or in flight after "
                             f"timeout_s={timeout_s:g}"
                         )
-                    self._progress.wait(min(left, threading.TIMEOUT_MAX))
-                    self._check_open()
-            finally:
-                self._waiters -= 1
+                finally:
+                    self._waiters -= 1
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         pause = object()
-        with self.open_ledger():
-            self._pauses[pause] = threading.get_ident()
         try:
+            with self.open_ledger():
+                self._pauses[pause] = threading.get_ident()
             yield
-        finally:
-            # Held answers are filed here, since the next pause may begin before a worker wakes.
-            with self._writing, self._lock:
-                self._pauses.pop(pause, None)
-                if not self._pauses and not self._closed:
-                    self.ledger.file_held(time.monotonic())
-                    self._progress.notify_all()
-                    self._wake_worker()
+            self._resume(pause)
+        except BaseException:  # not `finally`, which a signal could cut short with no second try
+            self._resume(pause)
+            raise
 
     def stop(self) -> None:
         """Tell the workers to end. This never blocks, so the garbage collector may call it."""
-        self._closed = True
-        if self._lock.acquire(blocking=False):
-            self._work.notify_all()
-            self._progress.notify_all()
-            self._lock.release()
+        with signals.deferred():
+            self._closed = True
+            if self._lock.acquire(blocking=False):
+                self._work.notify_all()
+                self._progress.notify_all()
+                self._lock.release()
 
     def close(self) -> None:
         """End the workers. One that is stuck inside the store ends when its call returns."""
-        with self._lock:
+        with self.open_ledger(even_if_closed=True):
             self.stop()
             workers, busy = list(self._workers), set(self._busy)
         deadline = time.monotonic() + _CLOSING_WAIT_S
         for worker in workers:
             if worker is not threading.current_thread():
                 worker.join(max(deadline - time.monotonic(), 0) if worker in busy else None)
+
+    def _await_progress(self, deadline: float) -> bool:
+        """Wait a little, inside `open_ledger`; false if the deadline has passed."""
+        if (left := deadline - time.monotonic()) > 0:
+            self._wake_worker()
+            self._progress.wait(min(left, _LONGEST_WAIT_S))
+        return left > 0
+
+    def _resume(self, pause: object) -> None:
+        # Held answers are filed here, since the next pause may begin before a worker wakes.
+        with self.open_ledger(writing=True, even_if_closed=True) as ledger:
+            self._pauses.pop(pause, None)
+            if not self._pauses and not self._closed:
+                ledger.file_held(time.monotonic())
 
     def _check_open(self) -> None:
         if self._closed:
@@ -210,5 +220,8 @@ class Fetcher:
         del self._deadlines[request]
         self.ledger.settle(request, answer, time.monotonic(), paused=bool(self._pauses))
         is_idle = not len(self.ledger.backlog) or self._pauses
-        if is_idle or any(each.is_over for each in self.ledger.readings):
+        # A reading leaves here, since its caller may have been interrupted and never come back.
+        readings = [each for each in self.ledger.readings if not each.is_over]
+        if is_idle or len(readings) < len(self.ledger.readings):
+            self.ledger.readings = readings
             self._progress.notify_all()

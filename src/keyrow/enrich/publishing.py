@@ -125,8 +125,12 @@ class _Publication:
         return (ids[start : start + step] for start in range(0, len(ids), step))
 
     def _rows(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rows, found = self._source.read(torch.from_numpy(ids))
-        return rows.to("cpu", self._payloads[0].dtype).numpy(), found.numpy(force=True)
+        if isinstance(self._source, Table):  # an id that was removed must not fall back
+            rows, found = self._source._read_own(ids)
+        else:
+            rows, mask = self._source.read(torch.from_numpy(ids))
+            found = mask.numpy()
+        return rows.to("cpu", self._payloads[0].dtype).numpy(), found
 
     def _check_payloads(self) -> None:
         source, dtype = self._source, self._payloads[0].dtype
@@ -173,7 +177,7 @@ def _changes(
         if since in (None, version):
             return source.ids().numpy() if since is None else nothing, nothing
     else:
-        with access.changing:
+        with access.changing([source]):
             index, changes = source._storage.index, source._storage.track_changes()
             found = (index.used_slots(), nothing) if since is None else changes.since(since, index)
             if found is not None:

@@ -11,6 +11,7 @@ from keyrow.kernels.cpu import rows as row_kernels
 from keyrow.kernels.cpu.freshness import find_wanted
 from keyrow.tables.index import FIND_GRAIN, buckets_for
 from keyrow.tables.memory import Column
+from keyrow.tables.rollback import all_or_nothing
 from keyrow.tables.storage import Placement, Storage, evict_all, place_all
 
 
@@ -61,7 +62,7 @@ class Shelf:
         index = self._storage.index
         if buckets_for(len(index) + added) > index.bucket_count:
             grown = copy.copy(index)
-            grown.reserve(added)
+            grown.reserve_buckets(added)
             self._storage.index = grown
 
     def put(self, ids: np.ndarray, now: float, rows: np.ndarray | None = None) -> None:
@@ -71,14 +72,16 @@ class Shelf:
             ids, rows = ids[excess:], None if rows is None else rows[excess:]
             storage.evictions += excess
         slots = storage.index.find(ids)
-        place_all([Placement(storage, ids, slots, int(np.count_nonzero(slots < 0)))], pin=False)
-        extent = storage.index.extent
-        self._expiries.reserve(extent)
-        self._expiries.flat(extent)[slots] = now + self._lifetime_s
-        if self._rows:
-            self._rows.reserve(extent)
-            row_kernels.scatter(len(ids), self._rows.address, self._rows.row_bytes, slots, rows)
-        evict_all([storage])
+        missing = int(np.count_nonzero(slots < 0))
+        with all_or_nothing([(storage, missing)]):
+            place_all([Placement(storage, ids, slots, missing)], pin=False)
+            evict_all([storage])
+            extent = storage.index.extent
+            self._expiries.reserve(extent)
+            if self._rows:
+                self._rows.reserve(extent)
+                row_kernels.scatter(len(ids), self._rows.address, self._rows.row_bytes, slots, rows)
+            self._expiries.flat(extent)[slots] = now + self._lifetime_s
 
     def remove(self, ids: np.ndarray) -> None:
         if len(self):

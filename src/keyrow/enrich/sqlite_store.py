@@ -11,7 +11,7 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-from keyrow.enrich import forking
+from keyrow import forking
 from keyrow.enrich.keys import DEFAULT_TEMPLATE, KeyTemplate, key_bytes
 from keyrow.enrich.store import DEFAULT_TIMEOUT_S, check_pairs
 from keyrow.errors import (

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -11,17 +12,20 @@ from torch import nn
 from torch.autograd import profiler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from keyrow import signals
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.optim.pending import gradients_of, modules_of, routers_of
 from keyrow.pooling import engine_for
 from keyrow.pooling.jobs import Update
 from keyrow.tables import access
-from keyrow.tables.memory import column_on
-from keyrow.tables.storage import Storage, end_step_all
+from keyrow.tables.memory import AnyColumn, column_on
+from keyrow.tables.rollback import all_or_nothing
+from keyrow.tables.storage import Storage, end_step_all, expire_all
 from keyrow.tables.table import Table, tables_in
 
 Modules = nn.Module | Iterable[nn.Module] | Iterable[dict[str, Any]]
 Group = dict[str, Any]
+Columns = dict[str, AnyColumn]
 # The names of a rule's three full-width columns and of its scalar one; None where unused.
 StateNames = tuple[str | None, str | None, str | None, str | None]
 
@@ -71,15 +75,16 @@ class TableOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         tables = [table for group in self._tables for table in group]
-        for router, sharded in routers_of(tables).items():
-            router.deliver_gradients(sharded)
-        with access.changing:
-            for device, updates in self._updates().items():
-                engine_for(device).apply(self._RULE, updates)
-            for table in tables:
-                table._pending.clear()
-            trained = [table for table in tables if table._is_trainable()]
-            end_step_all([table._storage for table in trained])
+        trained = [table for table in tables if table._is_trainable()]
+        routers = routers_of(tables)
+        with signals.deferred() if routers else nullcontext():
+            for router, sharded in routers.items():
+                router.deliver_gradients(sharded)
+            with access.changing(tables):
+                self._apply_gradients(trained)
+                for table in tables:
+                    table._pending.clear()
+                end_step_all([table._storage for table in trained])
         _warn_of_replicas(trained)
         return loss
 
@@ -143,8 +148,24 @@ class TableOptimizer(torch.optim.Optimizer):
             for table in group:
                 table._optimizers.add(self)
 
-    def _updates(self) -> dict[torch.device, list[Update]]:
+    def _apply_gradients(self, trained: Sequence[Table]) -> None:
+        """Rows change last, in one launch on the CPU, since that cannot be taken back."""
+        updates, new_columns = self._updates()
+        ageing = [table._storage for table in trained if table._storage.expiry]
+        with all_or_nothing([(storage, 0) for storage in ageing]):
+            if ageing:
+                expire_all(ageing)
+            for device, own in updates.items():
+                engine_for(device).apply(self._RULE, own)
+        for storage, columns in new_columns.items():
+            if storage.changes and storage.columns.keys() - columns.keys():
+                storage.changes.saves.clear()  # an increment cannot say that a column was dropped
+            storage.columns = columns
+
+    def _updates(self) -> tuple[dict[torch.device, list[Update]], dict[Storage, Columns]]:
+        """What to run on each device, and the columns that some storages will then have."""
         updates: dict[torch.device, list[Update]] = {}
+        new_columns = {}
         for group, tables in zip(self.param_groups, self._tables, strict=True):
             names, sign = self._state_names(group), -1.0 if group["maximize"] else 1.0
             wanted = {"rows", *filter(None, names)}
@@ -152,13 +173,15 @@ class TableOptimizer(torch.optim.Optimizer):
             for table in tables:
                 if not table._pending:
                     continue
+                if table._sharing is not None:
+                    table._refuse_change_if_shared()
                 storage = table._storage
                 if storage.steps not in settings:
                     settings[storage.steps] = self._settings(group, storage.steps)
-                rows, gradients = storage.columns["rows"], gradients_of(table)
-                if storage.columns.keys() != wanted:
-                    _replace_state(storage, names)
-                state = [*map(storage.columns.get, names)]  # type: ignore[arg-type]
+                columns, gradients = storage.columns, gradients_of(table)
+                if columns.keys() != wanted:
+                    columns = new_columns[storage] = _with_state(storage, names)
+                rows, state = columns["rows"], [*map(columns.get, names)]  # type: ignore[arg-type]
                 update = Update(
                     gradients, rows, storage.index.extent, state, settings[storage.steps], sign
                 )
@@ -166,7 +189,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 if storage.changes:
                     update.stamps, update.stamp = storage.changes.stamps, storage.changes.period
                 updates.setdefault(rows.device, []).append(update)
-        return updates
+        return updates, new_columns
 
 
 _SETTINGS = {
@@ -175,16 +198,15 @@ _SETTINGS = {
 }
 
 
-def _replace_state(storage: Storage, names: StateNames) -> None:
+def _with_state(storage: Storage, names: StateNames) -> Columns:
     """A rule's columns appear with its first step, and replace those of another rule."""
     rows = storage.columns["rows"]
-    kept = {name: column for name, column in storage.columns.items() if name in ("rows", *names)}
-    if storage.changes and len(kept) < len(storage.columns):
-        storage.changes.saves.clear()  # an increment cannot say that a column was dropped
-    storage.columns = kept
+    columns = {name: c for name, c in storage.columns.items() if name in ("rows", *names)}
     for name, width in zip(names, (rows.width, rows.width, rows.width, 1), strict=True):
-        if name is not None and name not in kept:
-            storage.add_column(name, column_on(rows.device, width))
+        if name is not None and name not in columns:
+            columns[name] = column_on(rows.device, width)
+            columns[name].reserve(storage.index.extent)
+    return columns
 
 
 def _warn_of_replicas(tables: Sequence[Table]) -> None:

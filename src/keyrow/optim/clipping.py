@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from keyrow import signals
 from keyrow.errors import InvalidValueError, UsageError
 from keyrow.optim.pending import gradients_of, modules_of, routers_of
 from keyrow.pooling import engine_for
@@ -54,17 +55,18 @@ def clip_grad_norm_(
         raise UsageError(f"the gradients' norm is {float(total)}, so they cannot be clipped")
     scale = float(torch.clamp(max_norm / (total + 1e-6), max=1.0))
     if scale != 1:
-        for gradient in dense:
-            gradient.mul_(scale)
-        for table in tables:
-            for block, _ in table._pending:
-                block.scale *= scale
+        with signals.deferred():
+            for gradient in dense:
+                gradient.mul_(scale)
+            for table in tables:
+                for block, _ in table._pending:
+                    block.scale *= scale
     return total.float()
 
 
 def _table_terms(tables: Sequence[Table], power: float) -> Tensor:
     updates: dict[torch.device, list[Update]] = {}
-    with access.reading:
+    with access.reading(tables):
         for table in tables:
             if table._pending:
                 update = Update(gradients_of(table), None, table._storage.index.extent)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from keyrow import signals
 from keyrow.arguments import flag, whole_number
 from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.kernels.cpu.bags import SUM
@@ -59,7 +60,8 @@ def embedding_parallel_lookup(
     if isinstance(embedding, Table):
         poolings = _plan_in_table(embedding, features, is_training, group)
     else:
-        poolings = static.plan(embedding, features, Team.of(group))
+        with signals.deferred():
+            poolings = static.plan(embedding, features, Team.of(group))
     [joined] = pool([poolings])
     joined = joined.to(getattr(embedding, "weight", embedding).dtype)  # type: ignore[arg-type]
     if output_tensors is not None:

@@ -6,6 +6,9 @@ none, since it would deadlock against DDP; it only notes the gradients of the ro
 
 Owners keep the slots of each lookup until its gradients come. Every message of sizes also lists
 the lookups that its rank can still differentiate, so owners forget the others.
+
+Where a lookup may read an `init` source, the owners also tell each other whether that worked,
+before any of them changes a table.
 """
 
 import weakref
@@ -18,12 +21,15 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from keyrow import signals
+from keyrow.errors import RankError
 from keyrow.pooling.jobs import Block, Pooling
 from keyrow.sharding import asking, serving
 from keyrow.sharding.asking import ROWS, STYLES, WEIGHTED_SUMS, Ask
 from keyrow.sharding.serving import Service
 from keyrow.sharding.team import Team
 from keyrow.sharding.wire import Wire
+from keyrow.tables.initial import Pretrained
 from keyrow.tables.lookup import version_of
 from keyrow.tables.pooled import Request, takes_gradient
 from keyrow.tables.table import Table
@@ -41,6 +47,10 @@ class _Ticket:
         self.number, self.tables, self.shapes = number, tables, shapes
 
 
+# By the number of the lookup, and of the request within it.
+_Gradients = dict[tuple[int, int], tuple[_Ticket, Tensor]]
+
+
 class Router:
     """One for each team. Its methods are collective, apart from the last two."""
 
@@ -49,7 +59,7 @@ class Router:
         self._lookups = 0
         self._tickets: weakref.WeakValueDictionary[int, _Ticket] = weakref.WeakValueDictionary()
         self._served: dict[int, tuple[list[Table], list[Service]]] = {}
-        self._gradients: dict[tuple[int, int], tuple[_Ticket, Tensor]] = {}
+        self._gradients: _Gradients = {}
 
     def plan(self, requests: Sequence[Request]) -> list[Pooling]:
         """Fetch what the requests need from its owners, and give poolings over that."""
@@ -57,20 +67,18 @@ class Router:
         learning = [table._is_learning() for table in tables]
         asks, shapes = asking.prepare(requests, ranks)
         described = [(r.table._shard.number, r.distinct) for r in requests]
-        heard = self._announce((described, learning), shapes.swapaxes(0, 1).reshape(ranks, -1))
-        asked = np.stack(heard).reshape(ranks, -1, 3).swapaxes(0, 1)
-
-        services = self._exchange_ids(tables, asks, shapes, asked)
-        serving.look_up(services)
-        rows, found = self._exchange_rows(requests, services, shapes, asked)
-        self._lookups += 1
-        if any(learning):
-            ticket = self._tickets[self._lookups] = _Ticket(self._lookups, tables, shapes)
-            self._served[ticket.number] = tables, [s for s in services if learning[s.request]]
-            anchors = [
-                table._anchor if own else None for table, own in zip(tables, learning, strict=True)
-            ]
-            rows = _Arrival.apply(self, ticket, rows, *anchors)
+        sizes = shapes.swapaxes(0, 1).reshape(ranks, -1)
+        with signals.deferred():
+            heard = self._announce((described, learning), sizes)
+            with self.wire.in_step():
+                asked = np.stack(heard).reshape(ranks, -1, 3).swapaxes(0, 1)
+                services = self._exchange_ids(tables, asks, shapes, asked)
+            answers = self._read_sources(services) if any(map(serving.reads_source, tables)) else {}
+            with self.wire.in_step():
+                serving.look_up(services, answers)
+                rows, found = self._exchange_rows(requests, services, shapes, asked)
+                if any(learning):
+                    rows = self._await_gradients(tables, learning, shapes, services, rows)
         sources = [n if ask.same_as is None else ask.same_as for n, ask in enumerate(asks)]
         return [
             asking.pooling_of(request, asks[source], rows[source], found[source], ranks)
@@ -79,11 +87,73 @@ class Router:
 
     def deliver_gradients(self, tables: Sequence[Table]) -> None:
         """Send these tables' gradients to their owners, who record them over the world size."""
-        own = self._take_gradients(tables)
+        own = self._gradients_of(tables)
         words = np.array([*own], np.int64).reshape(1, -1).repeat(self.team.size, 0)
-        purpose = "step", [table._shard.number for table in tables]
+        with signals.deferred():
+            heard = self._announce(("step", [table._shard.number for table in tables]), words)
+            with self.wire.in_step():
+                self.drop_gradients(tables)
+                self._deliver(own, heard)
+
+    def gather_terms(self, term: Tensor) -> Tensor:
+        """Every rank's float64 term of a norm."""
+        words = term.numpy().reshape(1, 1).view(np.int64).repeat(self.team.size, 0)
+        with signals.deferred():
+            return torch.from_numpy(np.concatenate(self._announce("norm", words)).view(np.float64))
+
+    def meet(self, purpose: str) -> None:
+        """Make sure that no rank is at another call, which it would otherwise wait in for ever."""
+        with signals.deferred():
+            self._announce(purpose, np.empty((self.team.size, 0), np.int64))
+
+    def drop_gradients(self, tables: Sequence[Table]) -> None:
+        for key in self._gradients_of(tables):
+            del self._gradients[key]
+
+    def has_pending(self, table: Table) -> bool:
+        return bool(self._gradients_of([table]))
+
+    def _gradients_of(self, tables: Sequence[Table]) -> _Gradients:
+        wanted = set(tables)
+        return {
+            (number, request): (ticket, gradient)
+            for (number, request), (ticket, gradient) in self._gradients.items()
+            if ticket.tables[request] in wanted
+        }
+
+    def _await_gradients(
+        self,
+        tables: list[Table],
+        learning: list[bool],
+        shapes: np.ndarray,
+        services: list[Service],
+        rows: list[Tensor],
+    ) -> list[Tensor]:
+        """Remember a lookup on both its sides, and give its rows as a part of the graph."""
+        self._lookups += 1
+        ticket = self._tickets[self._lookups] = _Ticket(self._lookups, tables, shapes)
+        self._served[ticket.number] = tables, [s for s in services if learning[s.request]]
+        anchors = [t._anchor if own else None for t, own in zip(tables, learning, strict=True)]
+        return _Arrival.apply(self, ticket, rows, *anchors)
+
+    def _read_sources(self, services: list[Service]) -> dict[Table, Pretrained]:
+        """If one owner's source fails, every rank raises, and all are still in step."""
+        failed = np.ones((self.team.size, 1), np.int64)
+        try:
+            answers = serving.read_sources(services)
+            failed[:] = 0
+        finally:
+            heard = np.concatenate(self._announce("sources", failed))
+        if heard.any():
+            raise RankError(
+                f"rank {heard.argmax()} could not read a table's init source, and its own error "
+                "says why. No table has changed, so all ranks may try the lookup again."
+            )
+        return answers
+
+    def _deliver(self, own: _Gradients, heard: list[np.ndarray]) -> None:
         senders: dict[tuple[int, int], np.ndarray] = {}
-        for rank, pairs in enumerate(self._announce(purpose, words)):
+        for rank, pairs in enumerate(heard):
             for number, request in pairs.reshape(-1, 2).tolist():
                 senders.setdefault((number, request), np.zeros(self.team.size, bool))[rank] = True
         by_device: dict[torch.device, list[tuple[int, int]]] = {}
@@ -92,26 +162,6 @@ class Router:
             by_device.setdefault(device, []).append((number, request))
         for device, keys in by_device.items():
             self._exchange_gradients(device, keys, own, senders)
-
-    def gather_terms(self, term: Tensor) -> Tensor:
-        """Every rank's float64 term of a norm."""
-        words = term.numpy().reshape(1, 1).view(np.int64).repeat(self.team.size, 0)
-        return torch.from_numpy(np.concatenate(self._announce("norm", words)).view(np.float64))
-
-    def drop_gradients(self, tables: Sequence[Table]) -> None:
-        self._take_gradients(tables)
-
-    def has_pending(self, table: Table) -> bool:
-        return any(ticket.tables[key[1]] is table for key, (ticket, _) in self._gradients.items())
-
-    def _take_gradients(
-        self, tables: Sequence[Table]
-    ) -> dict[tuple[int, int], tuple[_Ticket, Tensor]]:
-        wanted = set(tables)
-        keys = [
-            key for key, (ticket, _) in self._gradients.items() if ticket.tables[key[1]] in wanted
-        ]
-        return {key: self._gradients.pop(key) for key in keys}
 
     def _announce(self, purpose: Any, words: np.ndarray) -> list[np.ndarray]:
         alive = [len(tickets := list(self._tickets)), *tickets]
@@ -194,7 +244,7 @@ class Router:
         self,
         device: torch.device,
         keys: list[tuple[int, int]],
-        own: dict[tuple[int, int], tuple[_Ticket, Tensor]],
+        own: _Gradients,
         senders: dict[tuple[int, int], np.ndarray],
     ) -> None:
         sent, received = np.zeros((2, len(keys) * len(STYLES), self.team.size), np.int64)

@@ -13,8 +13,9 @@ from keyrow.pooling.bags import Bags
 from keyrow.pooling.jobs import Block, Pooling
 from keyrow.sharding.asking import ROWS
 from keyrow.tables import access
-from keyrow.tables.lookup import resolve
-from keyrow.tables.pooled import pooling_over
+from keyrow.tables.initial import Pretrained
+from keyrow.tables.lookup import read_init_sources, resolve
+from keyrow.tables.pooled import pooling_over, pooling_with_fall_back
 from keyrow.tables.table import Table
 
 
@@ -30,6 +31,14 @@ class Service:
     weights: np.ndarray | None
     bags_by_rank: np.ndarray
     pooling: Pooling = field(init=False)
+
+    @property
+    def bag_count(self) -> int:
+        return len(self.ids if self.tallies is None else self.tallies)
+
+    @property
+    def falls_back(self) -> bool:
+        return self.table.fall_back and not self.table._is_learning()
 
     def pooling_for(self, ranks: np.ndarray) -> Pooling:
         """The pooling of the bags that came from the ranks in a mask."""
@@ -55,8 +64,23 @@ class Service:
         return Bags(count, offsets=offsets, weights=weights).to(self.table.device)
 
 
-def look_up(services: Sequence[Service]) -> None:
+def reads_source(table: Table) -> bool:
+    """Whether a lookup now may have to ask the table's `init` source."""
+    return table._initial.source is not None and (table.fall_back or table._is_learning())
+
+
+def read_sources(services: Sequence[Service]) -> dict[Table, Pretrained]:
+    """Do all the I/O of `look_up`. That settles the services which fall back."""
+    for service in services:
+        if service.falls_back:
+            ids, bags = torch.from_numpy(service.ids), service.bags(service.bag_count)
+            service.pooling = pooling_with_fall_back(service.table, ids, bags, SUM)
+    return read_init_sources([(s.table, torch.from_numpy(s.ids)) for s in services])
+
+
+def look_up(services: Sequence[Service], answers: dict[Table, Pretrained]) -> None:
     """Find, count and insert the ids, as one lookup of the whole job would."""
+    services = [service for service in services if not service.falls_back]
     counted = [s.tallies if s.style == ROWS else None for s in services]
     occurrences = [
         (
@@ -65,11 +89,11 @@ def look_up(services: Sequence[Service]) -> None:
         )
         for service, counts in zip(services, counted, strict=True)
     ]
-    for service, counts, lookup in zip(services, counted, resolve(occurrences), strict=True):
+    lookups = resolve(occurrences, answers)
+    for service, counts, lookup in zip(services, counted, lookups, strict=True):
         if counts is not None:
             lookup = lookup.at(counts.cumsum() - counts)
-        count = len(service.ids if service.tallies is None else service.tallies)
-        service.pooling = pooling_over(lookup, service.bags(count), SUM)
+        service.pooling = pooling_over(lookup, service.bags(service.bag_count), SUM)
 
 
 def answer(services: Sequence[Service], device: torch.device) -> list[Tensor]:
@@ -77,10 +101,11 @@ def answer(services: Sequence[Service], device: torch.device) -> list[Tensor]:
     engine, blocks, start = engine_for(device), [], 0
     sizes = [service.pooling.bags.count * service.pooling.width for service in services]
     words = engine.empty(sum(sizes), 1, torch.float32, device)
-    with access.reading:
+    with access.reading([service.table for service in services]):
         for service, size in zip(services, sizes, strict=True):
             pooling = service.pooling
-            pooling.lookup.refresh()
+            if pooling.lookup:
+                pooling.lookup.refresh()
             shape = pooling.bags.count, pooling.width
             blocks.append(Block(pooling, words.as_strided(shape, (pooling.width, 1), start)))
             start += size

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from keyrow import signals
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.pooling.owners import deal_all, owners_of
 from keyrow.sharding.router import Router
@@ -57,15 +58,17 @@ def shard(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> nn.Modu
     _hide_from_ddp(model)
     if given.size == 1:
         return model
-    router, numbers = router_for(given)
     tables = {name: part for name, part in model.named_modules() if isinstance(part, Table)}
-    _refuse_differences(router.team.agree(lambda: _describe(tables, router)))
-    fresh = [table for table in tables.values() if not table._shard]
-    states = router.team.gather([(table._seed, len(table)) for table in fresh])
-    for table, *by_rank in zip(fresh, *states, strict=True):
-        if most_rows := max(rows for _, rows in by_rank):
-            _move_to_owners(table, router, most_rows)
-        table._seed, table._shard = by_rank[0][0], Shard(router, next(numbers))
+    with signals.deferred():
+        router, numbers = router_for(given)
+        _refuse_differences(router.team.agree(lambda: _describe(tables, router)))
+        fresh = [table for table in tables.values() if not table._shard]
+        states = router.team.gather([(table._seed, len(table)) for table in fresh])
+        for table, *by_rank in zip(fresh, *states, strict=True):
+            with access.changing([table]):
+                if most_rows := max(rows for _, rows in by_rank):
+                    table._storage = _moved_to_owners(table, router, most_rows)
+                table._seed, table._shard = by_rank[0][0], Shard(router, next(numbers))
     return model
 
 
@@ -99,6 +102,7 @@ def _describe(tables: dict[str, Table], router: Router) -> dict[str, dict[str, A
             **table._limits,
             "admit_after": table._admission.occurrences if table._admission else 1,
             "init": (table._initial.scale, table._initial.kind),
+            "fall_back": table.fall_back,
             "device": table.device.type,
             "requires_grad": table._is_trainable(),
             "optimizer state": list(table._storage.columns)[1:],
@@ -125,7 +129,7 @@ def _refuse_differences(descriptions: list[dict[str, dict[str, Any]]]) -> None:
                     )
 
 
-def _move_to_owners(table: Table, router: Router, most_rows: int) -> None:
+def _moved_to_owners(table: Table, router: Router, most_rows: int) -> Storage:
     """Fill new storage from one rank after another, in pieces. An id's first row stays."""
     team, old = router.team, table._storage
     columns = {name: column_on(table.device, c.width) for name, c in old.columns.items()}
@@ -154,8 +158,7 @@ def _move_to_owners(table: Table, router: Router, most_rows: int) -> None:
             column.scatter(places, rows)
     if any(team.gather(new.evictions)):
         raise InvalidValueError(f"the ranks hold more rows than fit {table!r}; raise capacity")
-    with access.changing:
-        table._storage = new
+    return new
 
 
 def _hide_from_ddp(model: nn.Module) -> None:

@@ -54,12 +54,12 @@ class Team:
 
     def agree(self, work: Callable[[], T], *, only: int | None = None) -> list[T]:
         """Every rank's `work()`, or that of the rank `only`. If one fails, all raise."""
-        own: Exception | None = None
+        own: BaseException | None = None
         try:
             outcome = None, work() if only in (None, self.rank) else None
-        except Exception as error:
+        except BaseException as error:
             own = error
-            outcome = (_public_name(error), f"{error}"), None  # type: ignore[assignment]
+            outcome = (_public_name(error), f"{error}" or repr(error)), None  # type: ignore[assignment]
         outcomes = self.gather(outcome)
         if own is not None:
             raise own
@@ -78,7 +78,7 @@ def peer_errors() -> Iterator[None]:
         raise RankError(f"{LOST_RANK} ({error})") from error
 
 
-def _public_name(error: Exception) -> str:
+def _public_name(error: BaseException) -> str:
     if not isinstance(error, KeyrowError):
         return RankError.__name__
     return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)

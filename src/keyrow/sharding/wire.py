@@ -1,6 +1,8 @@
 """The two collectives of a step. Both take any number of tables at once."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from keyrow import signals
 from keyrow.buffers import Buffers, address_of
-from keyrow.errors import UsageError
+from keyrow.errors import RankError, UsageError
 from keyrow.kernels.cpu.rows import copy_blocks
 from keyrow.sharding.post import GlooPost, SharedPost
 from keyrow.sharding.team import Team, peer_errors
@@ -22,29 +25,55 @@ class Wire:
     def __init__(self, team: Team, timeout_s: float) -> None:
         self._team, self._buffers = team, Buffers(keep=16)
         self._post = SharedPost.among(team, timeout_s) or GlooPost(team)
+        self._process, self._failure = os.getpid(), ""
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """A block of exchanges that the other ranks count on, so signals wait for its end.
+
+        After an exception in it, nobody knows which message is the next. So the wire then refuses
+        all work, rather than take one kind of message for another.
+        """
+        if os.getpid() != self._process:
+            raise UsageError("a forked process cannot stand in for a rank of a sharded table")
+        if self._failure:
+            raise RankError(
+                f"rank {self._team.rank} is out of step with the others, since an exchange was "
+                f"interrupted by {self._failure}. Restart the job from its last checkpoint."
+            )
+        with signals.deferred():
+            try:
+                yield
+            except BaseException as error:
+                self._failure = repr(error)
+                raise
 
     def announce(self, purpose: int, words: np.ndarray) -> list[np.ndarray]:
         """Send row r of an int64 matrix to rank r, and give each rank's row for this one.
 
         The message has a fixed size, so ranks that are at different calls can still tell each
-        other so. Only what does not fit takes a second collective.
+        other so. Only what does not fit takes a second collective. The caller defers signals.
         """
         size, room = self._team.size, _ANNOUNCED_WORDS - 2
         sent = np.zeros((size, _ANNOUNCED_WORDS), np.int64)
         sent[:, :2] = purpose, words.shape[1]
         sent[:, 2 : 2 + words.shape[1]] = words[:, :room]
-        heard = self._swap_rows(sent)
+        with self.in_step():
+            heard = self._swap_rows(sent)
         if (astray := heard[:, 0] != purpose).any():
             raise UsageError(
                 f"ranks {self._team.rank} and {astray.argmax()} are at different calls. Every rank "
-                "must make the same lookups, in the same mode, and the same steps, in one order."
+                "must make the same lookups, in the same mode, and the same steps and saves, in "
+                "one order. A signal interrupts the ranks at different moments, so let its handler "
+                "only set a flag, on which all ranks agree after a step."
             )
         lengths = heard[:, 1].tolist()
         rows = heard[:, 2:]
         if (extra := max(lengths) - room) > 0:
             sent = np.zeros((size, extra), np.int64)
             sent[:, : max(words.shape[1] - room, 0)] = words[:, room:]
-            rows = np.concatenate([rows, self._swap_rows(sent)], axis=1)
+            with self.in_step():
+                rows = np.concatenate([rows, self._swap_rows(sent)], axis=1)
         return [row[:length] for row, length in zip(rows, lengths, strict=True)]
 
     def exchange(
@@ -56,9 +85,10 @@ class Wire:
         `received[k, r]` come from rank r. Gives all that arrived as float32 words, and the place
         at which each part starts in it.
         """
-        if device.type == "cpu":
-            return self._exchange_on_host(parts, sent, received)
-        return self._exchange_on_device(parts, sent, received, device)
+        with self.in_step():
+            if device.type == "cpu":
+                return self._exchange_on_host(parts, sent, received)
+            return self._exchange_on_device(parts, sent, received, device)
 
     def _exchange_on_host(
         self, parts: Mapping[int, Any], sent: np.ndarray, received: np.ndarray

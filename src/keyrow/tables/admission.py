@@ -19,7 +19,8 @@ class Admission:
     def screen(self, placement: Placement) -> tuple[Placement, np.ndarray, np.ndarray]:
         """Count the missing ids and decline those that fall short.
 
-        Gives the placement for the rest, and what `settle` needs: their positions and seats.
+        Gives the placement for the rest, and what `settle` needs: their positions and seats. The
+        caller has made room for the missing ids in `room`.
         """
         room = self.room
         assert room.eviction is not None

@@ -64,6 +64,13 @@ class Eviction:
         """How often each slot was used, as last written down."""
         return self.uses.flat(self.uses.reserved)[slots] >> kernels.COUNT_SHIFT & kernels.MAX_COUNT
 
+    def rebuild(self, extent: int, used: np.ndarray, free: np.ndarray) -> None:
+        """Make the uses agree with an index that was built anew."""
+        uses = self.uses.flat(self.uses.reserved)
+        uses[:extent][self.counts(slice(extent)) == 0] |= 1 << kernels.COUNT_SHIFT  # zero is free
+        uses[free] = uses[extent:] = 0
+        self.pinned = self.count_pinned(used)
+
     def forget(self, slots: np.ndarray) -> None:
         """Mark slots as free."""
         self.pinned -= self.count_pinned(slots)

@@ -30,17 +30,17 @@ class Expiry:
         """The job for `kernels.turn`; `expired` has room for every slot."""
         return 1, 1, *self._wheel_at(step), address_of(expired)
 
-    def last_steps(self, slots: np.ndarray) -> np.ndarray:
-        """The low 32 bits of the step at which each slot was last looked up."""
-        return self.timers.flat(self.timers.reserved)[::2][slots]
+    def last_steps(self) -> np.ndarray:
+        """The low 32 bits of the step at which each slot was last looked up, in place."""
+        return self.timers.flat(self.timers.reserved)[::2].view(np.uint32)
 
-    def restore(self, slots: np.ndarray, last_steps: np.ndarray, step: int) -> None:
-        """Put slots on a fresh wheel with what `last_steps` gave; the clock stands at `step`."""
-        ages = np.uint32(step % 2**32) - last_steps.view(np.uint32)
-        ages = np.minimum(
-            ages, np.uint32(self.lifetime)
-        )  # it may have been saved with a longer one
-        kernels.renew.launch([self.renew_job(slots, step, ages)])
+    def rebuild(self, used: np.ndarray, step: int) -> None:
+        """Put these slots, and no others, on the wheel. The clock stands at `step`."""
+        ages = np.uint32(step % 2**32) - self.last_steps()[used]
+        # They may have been saved with a longer lifetime.
+        ages = np.minimum(ages, np.uint32(self.lifetime))
+        self._wheel[:] = self.timers.flat(self.timers.reserved)[:] = 0
+        kernels.renew.launch([self.renew_job(used, step, ages)])
 
     def _wheel_at(self, step: int) -> tuple[int, ...]:
         return self.timers.address, address_of(self._wheel), self._spokes, step, self.lifetime

@@ -3,11 +3,15 @@
 import contextlib
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from keyrow import signals
 from keyrow.errors import InvalidTypeError, InvalidValueError, KeyrowError, StorageError
+
+_RETRY_S = 0.01
 
 
 def local_path(path: Any) -> Path:
@@ -59,11 +63,16 @@ def lock(descriptor: int, *, shared: bool = False, wait: bool = True) -> bool:
     Some network file systems have no locks. Nothing that is stored depends on one.
     """
     mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-    try:
-        fcntl.flock(descriptor, mode if wait else mode | fcntl.LOCK_NB)
-    except OSError:
-        return False
-    return True
+    while True:
+        try:
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        except OSError as error:
+            if not (wait and isinstance(error, BlockingIOError)):
+                return False
+        else:
+            return True
+        signals.allow_ctrl_c()  # which could not end a wait inside the system
+        time.sleep(_RETRY_S)
 
 
 @contextlib.contextmanager

@@ -36,7 +36,8 @@ class Index:
         self.has_freed = False
         self.id_of_slot = Column(1, torch.int64)
         self._free = Column(1, torch.int32)
-        self._set_buckets(buckets_for(64))
+        self.bucket_count = buckets_for(64)
+        self.buckets = _empty_buckets(self.bucket_count)
 
     def __len__(self) -> int:
         return self.extent - self.free_count
@@ -70,9 +71,9 @@ class Index:
         """The ids that these slots hold, or last held."""
         return self.id_of_slot.flat(self.extent)[slots]
 
-    def free_slots(self) -> np.ndarray:
+    def free_slots(self, start: int = 0) -> np.ndarray:
         """The free stack, from the bottom up."""
-        return self._free.flat(self.free_count).copy()
+        return self._free.flat(self.free_count)[start:].copy()
 
     def used_slots(self) -> np.ndarray:
         """The slots in use, in order."""
@@ -84,17 +85,22 @@ class Index:
 
     def reserve(self, added: int) -> None:
         """Make room for `added` more ids."""
-        count = len(self) + added
-        if count > MAX_ROWS:
+        if len(self) + added > MAX_ROWS:
             raise InvalidValueError(
                 f"a table holds at most {MAX_ROWS:,} rows on a rank; set a capacity, or shard it"
             )
         self.id_of_slot.reserve(self.extent_after(added))
-        if buckets_for(count) > self.bucket_count:
-            old, old_count = self.buckets, self.bucket_count
-            self._set_buckets(max(buckets_for(len(self), _EMPTIEST), buckets_for(count, 0.45)))
-            if len(self):
-                kernels.rehash(old_count, old.address, self.buckets.address, self.bucket_count)
+        self.reserve_buckets(added)
+
+    def reserve_buckets(self, added: int) -> None:
+        """The slow part of `reserve`. It fills new buckets, and leaves the old ones as they are."""
+        size = len(self)
+        if buckets_for(size + added) > self.bucket_count:
+            count = max(buckets_for(size, _EMPTIEST), buckets_for(size + added, 0.45))
+            buckets = _empty_buckets(count)
+            if size:
+                kernels.rehash(self.bucket_count, self.buckets.address, buckets.address, count)
+            self.buckets, self.bucket_count = buckets, count
 
     def rebuild(self, extent: int, free: np.ndarray) -> bool:
         """Start over from a filled `id_of_slot` and a free stack; false if an id repeats."""
@@ -102,14 +108,15 @@ class Index:
         self.has_freed = len(free) > 0
         self._free.reserve(len(free))
         self._free.flat(len(free))[:] = free
-        self._set_buckets(buckets_for(max(len(self), 64), 0.45))
+        self.bucket_count = buckets_for(max(len(self), 64), 0.45)
+        self.buckets = _empty_buckets(self.bucket_count)
         used = self.used_slots()
         ids = self.ids_at(used) if len(free) else self.id_of_slot.flat(extent)
         return not kernels.assign(len(used), self.buckets.address, self.bucket_count, ids, used)
 
-    def _set_buckets(self, count: int) -> None:
-        self.buckets = Column(kernels.BUCKET_WORDS, torch.int64, reserve=count)
-        self.bucket_count = count
+
+def _empty_buckets(count: int) -> Column:
+    return Column(kernels.BUCKET_WORDS, torch.int64, reserve=count)
 
 
 def insert_all(requests: Sequence[tuple[Index, np.ndarray, np.ndarray, int]]) -> list[np.ndarray]:

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyrow.arguments import real_number
+from keyrow.arguments import flag, real_number
+from keyrow.devices import send
 from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.kernels.cpu.initial import QUANTILE_BITS
 from keyrow.pooling.distinct import distinct_all
 from keyrow.tables.source import Source, checked_rows
+from keyrow.tables.storage import Storage
 
 DEFAULT_BOUND = 0.01
 
@@ -29,8 +31,15 @@ class Normal:
 class Initial:
     """A table's `init`, taken apart. Being no module, it keeps a source out of the model."""
 
-    def __init__(self, init: float | Normal | Source, dim: int) -> None:
+    fall_back = False  # which the pickles of 0.1 lack
+
+    def __init__(self, init: float | Normal | Source, dim: int, fall_back: bool) -> None:
         self.source = init if isinstance(init, Source) else None
+        self.fall_back = flag(fall_back, "fall_back")
+        if self.fall_back and self.source is None:
+            raise InvalidValueError(
+                f"fall_back=True reads the rows of init, so init must be a Source, not {init!r}"
+            )
         self.kind = (
             "source"
             if self.source is not None
@@ -56,12 +65,53 @@ class Initial:
         """The distribution to draw from; None for the uniform one."""
         return _normal_quantiles() if self.kind == "normal" else None
 
-    def fetch(self, ids: np.ndarray) -> tuple[np.ndarray, Tensor]:
-        """Those of `ids` that the source has, and their rows."""
+    def fill_in(self, ids: np.ndarray, rows: Tensor, found: np.ndarray) -> None:
+        """Complete the rows and the mask of a table's `read` with what the source has."""
         assert self.source is not None
-        [(ids, _)] = distinct_all([ids])
-        rows, found = checked_rows(self.source, self.source.read(torch.from_numpy(ids)), len(ids))
-        return ids[found.numpy(force=True)], rows[found]
+        if len(missing := np.flatnonzero(~found)):
+            pretrained = Pretrained(self.source)
+            pretrained.read(pretrained.unread(ids[missing]))
+            found[missing], values = pretrained.rows_of(ids[missing])
+            places = torch.from_numpy(missing[found[missing]])
+            rows[send(places, rows.device)] = send(values, rows.device)
+
+
+class Pretrained:
+    """What a source has answered for one lookup. It is asked while no table is claimed."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._ids, self._found = np.empty(0, np.int64), np.empty(0, bool)
+        self._rows: Tensor | None = None
+
+    def unread(self, ids: np.ndarray) -> np.ndarray:
+        """The distinct ones among `ids` that the source was not yet asked for."""
+        [(distinct, _)] = distinct_all([np.concatenate([self._ids, ids])])
+        return distinct[len(self._ids) :]
+
+    def read(self, unread: np.ndarray) -> None:
+        """Ask the source for the ids that `unread` gave."""
+        if not len(unread):
+            return
+        answer = self._source.read(torch.from_numpy(unread.copy()))
+        rows, found = checked_rows(self._source, answer, len(unread))
+        rows = rows.detach().to(torch.float32, copy=True)  # the source may reuse its own
+        self._ids = np.concatenate([self._ids, unread])
+        self._found = np.concatenate([self._found, found.numpy(force=True)])
+        self._rows = rows if self._rows is None else torch.cat([self._rows, rows])
+
+    def rows_of(self, ids: np.ndarray) -> tuple[np.ndarray, Tensor]:
+        """Which of some ids that were read the source has, and the rows of those."""
+        assert self._rows is not None
+        [(_, reverse)] = distinct_all([np.concatenate([self._ids, ids])])
+        places = reverse[len(self._ids) :]
+        found = self._found[places]
+        return found, self._rows[send(torch.from_numpy(places[found]), self._rows.device)]
+
+    def fill(self, storage: Storage, slots: np.ndarray) -> None:
+        """Set the rows of new slots, where the source has their ids."""
+        found, rows = self.rows_of(storage.index.ids_at(slots))
+        storage.columns["rows"].scatter(slots[found], rows)
 
 
 def _check_source(source: Source, dim: int) -> None:

@@ -13,6 +13,8 @@ from keyrow.kernels.cpu import index as index_kernels
 from keyrow.pooling import engine_for
 from keyrow.pooling.jobs import NewRows
 from keyrow.tables import access
+from keyrow.tables.initial import Pretrained
+from keyrow.tables.rollback import all_or_nothing
 from keyrow.tables.storage import Placement, evict_all, place_all
 
 if TYPE_CHECKING:
@@ -84,71 +86,117 @@ def refuse_during_backward() -> None:
         )
 
 
-def resolve(requests: Sequence[tuple["Table", Tensor]]) -> list[Lookup]:
-    """Look up flat host ids in this process's rows. A table may come more than once."""
+def read_init_sources(requests: Sequence[tuple["Table", Tensor]]) -> dict["Table", Pretrained]:
+    """Do the part of `resolve` that waits for I/O, and that changes nothing if it fails."""
+    answers: dict[Table, Pretrained] = {}
+    for table, ids in requests:
+        if (source := table._initial.source) is not None and table._is_learning():
+            with access.reading([table]):
+                missing = ids.numpy()[table._storage.index.find(ids.numpy()) < 0]
+            pretrained = answers.setdefault(table, Pretrained(source))
+            pretrained.read(pretrained.unread(missing))
+    return answers
+
+
+def resolve(
+    requests: Sequence[tuple["Table", Tensor]], answers: dict["Table", Pretrained] | None = None
+) -> list[Lookup]:
+    """Look up flat host ids in this process's rows. A table may come more than once.
+
+    Args:
+        answers: What `read_init_sources` gave, if that was called beforehand.
+    """
     by_table: dict[Table, list[int]] = {}
     for number, (table, _) in enumerate(requests):
         by_table.setdefault(table, []).append(number)
     learning = {table: table._is_learning() for table in by_table}
+    claim = access.changing if any(learning.values()) else access.reading
+    answers = answers or {}
+    while True:
+        with claim(by_table):
+            lookups, placements = _find(requests, by_table, learning)
+            if not placements:
+                return lookups
+            if not (unread := _unread(placements, answers)):
+                _grow(placements, answers)
+                return lookups
+        # Another thread may change the tables meanwhile, so the lookup then starts over.
+        for pretrained, ids in unread:
+            pretrained.read(ids)
+
+
+def _find(
+    requests: Sequence[tuple["Table", Tensor]],
+    by_table: dict["Table", list[int]],
+    learning: dict["Table", bool],
+) -> tuple[list[Lookup], dict["Table", Placement]]:
+    """The lookups as things stand, and what is left to do in the tables that must change."""
     # One array for all, in which each table's slots lie together.
     slots = _slots.array(sum([ids.numel() for _, ids in requests]), np.int32)
     base, end = address_of(slots), 0
     lookups: list[Lookup] = [None] * len(requests)  # type: ignore[list-item]
     jobs: list[tuple[int, ...]] = [()] * len(requests)
+    for table, numbers in by_table.items():
+        for number in numbers:
+            ids = requests[number][1]
+            start, end = end, end + ids.numel()
+            address = base + 4 * start
+            lookups[number] = Lookup(table, ids, slots[start:end], address, learning[table])
+            jobs[number] = table._storage.index.find_job(end - start, ids.data_ptr(), address)
+    missing = index_kernels.find.launch(jobs)
 
-    with access.changing if any(learning.values()) else access.reading:
-        for table, numbers in by_table.items():
-            for number in numbers:
-                ids = requests[number][1]
-                start, end = end, end + ids.numel()
-                address = base + 4 * start
-                lookups[number] = Lookup(table, ids, slots[start:end], address, learning[table])
-                jobs[number] = table._storage.index.find_job(end - start, ids.data_ptr(), address)
-        missing = index_kernels.find.launch(jobs)
-
-        growing = {}
-        for table, numbers in by_table.items():
-            storage = table._storage
-            if not learning[table]:
-                continue
-            absent = sum([missing[number] for number in numbers])
-            if absent or storage.eviction or storage.expiry:
-                parts = [requests[number][1].numpy() for number in numbers]
-                flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
-                start = (lookups[numbers[0]].address - base) // 4
-                growing[table] = Placement(storage, flat, slots[start : start + len(flat)], absent)
-        if growing:
-            _grow(growing)
-    return lookups
+    placements = {}
+    for table, numbers in by_table.items():
+        if not learning[table]:
+            continue
+        if table._sharing is not None:
+            table._refuse_change_if_shared()
+        storage, absent = table._storage, sum([missing[number] for number in numbers])
+        if absent or storage.eviction or storage.expiry:
+            parts = [requests[number][1].numpy() for number in numbers]
+            flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
+            start = (lookups[numbers[0]].address - base) // 4
+            placements[table] = Placement(storage, flat, slots[start : start + len(flat)], absent)
+    return lookups, placements
 
 
-def _grow(placements: dict["Table", Placement]) -> None:
-    # Sources are read first: one may fail, and then no table must have changed.
-    pretrained = {
-        table: table._initial.fetch(placement.ids[placement.slots < 0])
-        for table, placement in placements.items()
-        if table._initial.source is not None and placement.missing
-    }
-    screened = [
-        (table, table._admission, table._admission.screen(placement))
-        for table, placement in placements.items()
-        if table._admission and placement.missing
+def _unread(
+    placements: dict["Table", Placement], answers: dict["Table", Pretrained]
+) -> list[tuple[Pretrained, np.ndarray]]:
+    unread = []
+    for table, (_, ids, slots, missing) in placements.items():
+        if missing and (source := table._initial.source) is not None:
+            pretrained = answers.setdefault(table, Pretrained(source))
+            if len(new := pretrained.unread(ids[slots < 0])):
+                unread.append((pretrained, new))
+    return unread
+
+
+def _grow(placements: dict["Table", Placement], answers: dict["Table", Pretrained]) -> None:
+    admissions = {t: t._admission for t, p in placements.items() if t._admission and p.missing}
+    additions = [
+        (storage, min(missing, storage.eviction.capacity) if storage.eviction else missing)
+        for storage, _, _, missing in placements.values()
     ]
-    placements |= {table: outcome[0] for table, _, outcome in screened}
+    additions += [(each.room, placements[table].missing) for table, each in admissions.items()]
+    with all_or_nothing(additions):
+        screened = {table: each.screen(placements[table]) for table, each in admissions.items()}
+        placements |= {table: outcome[0] for table, outcome in screened.items()}
+        added = place_all(list(placements.values()), pin=True)
+        _initialise({t: new for t, new in zip(placements, added, strict=True) if len(new)}, answers)
+        evict_all([placement.storage for placement in placements.values()])
+        for table, admission in admissions.items():
+            admission.settle(*screened[table])
 
-    added = place_all(list(placements.values()), pin=True)
+
+def _initialise(added: dict["Table", np.ndarray], answers: dict["Table", Pretrained]) -> None:
     by_device: dict[torch.device, list[NewRows]] = {}
-    for table, slots in zip(placements, added, strict=True):
-        if len(slots):
-            rows, id_of_slot = table._storage.columns["rows"], table._storage.index.id_of_slot
-            drawing = table._seed, table._initial.scale, table._initial.quantiles
-            request = NewRows(rows, rows.width, slots, id_of_slot, *drawing)
-            by_device.setdefault(rows.device, []).append(request)
+    for table, slots in added.items():
+        rows, id_of_slot = table._storage.columns["rows"], table._storage.index.id_of_slot
+        drawing = table._seed, table._initial.scale, table._initial.quantiles
+        request = NewRows(rows, rows.width, slots, id_of_slot, *drawing)
+        by_device.setdefault(rows.device, []).append(request)
     for device, requests in by_device.items():
         engine_for(device).initialise_rows(requests)
-    for table, (ids, values) in pretrained.items():
-        table._storage.columns["rows"].scatter(table._storage.index.find(ids), values)
-
-    for _, admission, outcome in screened:
-        admission.settle(*outcome)
-    evict_all([placement.storage for placement in placements.values()])
+    for table in answers.keys() & added:
+        answers[table].fill(table._storage, added[table])

@@ -5,6 +5,7 @@ gradient of the output; the optimizer's step does the rest.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from keyrow.pooling.distinct import distinct_all
 from keyrow.pooling.jobs import Block, Pooling
 from keyrow.tables import access
 from keyrow.tables.lookup import Lookup, resolve, version_of
-from keyrow.tables.source import examples_of
+from keyrow.tables.source import examples_of, without_missing
 
 if TYPE_CHECKING:
     from keyrow.tables.table import Table
@@ -58,14 +59,23 @@ def plan(requests: Sequence[Request]) -> list[Pooling]:
 
 def plan_locally(requests: Sequence[Request]) -> list[Pooling]:
     """Like `plan`, on the rows of this process alone."""
-    wanted = {(id(table), id(ids)): (table, ids) for table, ids, *_ in requests}
+    # What falls back is read first, so that no table changes if a source fails.
+    fallen_back = {
+        number: pooling_with_fall_back(table, ids, bags, mode)
+        for number, (table, ids, bags, mode, _) in enumerate(requests)
+        if table._initial.fall_back and not table._is_learning()
+    }
+    own = [request for number, request in enumerate(requests) if number not in fallen_back]
+    wanted = {(id(table), id(ids)): (table, ids) for table, ids, *_ in own}
     lookups = dict(zip(wanted, resolve(list(wanted.values())), strict=True))
     poolings = []
-    for table, ids, bags, mode, distinct in requests:
+    for table, ids, bags, mode, distinct in own:
         lookup = lookups[id(table), id(ids)]
         poolings.append(
             _over_distinct(lookup, bags, mode) if distinct else pooling_over(lookup, bags, mode)
         )
+    for number, pooling in fallen_back.items():
+        poolings.insert(number, pooling)
     return poolings
 
 
@@ -89,6 +99,13 @@ def pool(outputs: Sequence[Sequence[Pooling]]) -> tuple[Tensor, ...]:
 def pooling_over(lookup: Lookup, bags: Bags, mode: int) -> Pooling:
     rows = lookup.table._storage.columns["rows"]
     return Pooling(rows, rows.width, lookup.slots, lookup.address, bags, mode, lookup)
+
+
+def pooling_with_fall_back(table: "Table", ids: Tensor, bags: Bags, mode: int) -> Pooling:
+    """A pooling over a copy of each distinct row that the table, or else its source, has."""
+    [(distinct, reverse)] = distinct_all([ids.numpy()])
+    rows, slots = without_missing(*table.read(torch.from_numpy(distinct)), reverse)
+    return Pooling.of_matrix(rows, slots, bags, mode)
 
 
 def _over_distinct(lookup: Lookup, bags: Bags, mode: int) -> Pooling:
@@ -130,7 +147,8 @@ class _Pool(torch.autograd.Function):
         device = outputs[0][0].rows.device
         engine = engine_for(device)
         matrices, blocks = [], []
-        with access.reading:
+        tables = [p.lookup.table for poolings in outputs for p in poolings if p.lookup]
+        with access.reading(tables):
             for poolings in outputs:
                 width, column = sum([pooling.width for pooling in poolings]), 0
                 matrix = engine.empty(poolings[0].bags.count, width, torch.float32, device)
@@ -141,7 +159,7 @@ class _Pool(torch.autograd.Function):
                     column += pooling.width
             engine.pool(blocks)
         ctx.set_materialize_grads(False)
-        ctx.outputs, ctx.engine = outputs, engine
+        ctx.outputs, ctx.engine, ctx.tables = outputs, engine, tables
         ctx.revisions = {
             number: block.pooling.lookup.table._storage.revision
             for number, block in enumerate(blocks)
@@ -157,7 +175,7 @@ class _Pool(torch.autograd.Function):
         recorded: list[Block] = []
         dense: dict[int, Block] = {}
         weighted: dict[int, Block] = {}
-        with access.reading:
+        with access.reading(ctx.tables) if ctx.revisions else nullcontext():
             for number, block in _blocks(ctx.outputs, gradients):
                 rows_input, weights_input, pooling = 2 * number + 1, 2 * number + 2, block.pooling
                 if pooling.lookup:

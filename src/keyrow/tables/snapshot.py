@@ -7,10 +7,9 @@ A table is three things, and `state_dict`, pickling and checkpoints all store th
 - its sides: small tensors that belong to no slot, such as the free stack and the waiting room.
 
 Rows go back into the slots they came from, because eviction samples by slot and a resumed run must
-choose the same victims. Callers hold `access.reading` while they read fields.
+choose the same victims. Callers hold a claim on the table while they read fields.
 """
 
-import json
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -20,7 +19,6 @@ import torch
 from torch import Tensor
 
 from keyrow.errors import FormatError, InvalidValueError, UsageError
-from keyrow.kernels.cpu.eviction import COUNT_SHIFT
 from keyrow.tables import access
 from keyrow.tables.admission import Admission
 from keyrow.tables.eviction import Eviction
@@ -31,9 +29,9 @@ if TYPE_CHECKING:
     from keyrow.tables.table import Table
 
 VERSION = 1
-HEADER = "header"
 
 WAITING = "waiting."
+SIDES = ("free", "removed", *(WAITING + name for name in ("free", "ids", "uses")))
 
 # Set while a checkpoint handles the dense part of a model, since it streams the tables itself.
 left_out = ContextVar("left_out", default=False)
@@ -65,7 +63,7 @@ def sides_of(table: "Table") -> dict[str, Tensor]:
     if table._admission:
         room = table._admission.room
         sides[WAITING + "free"] = torch.from_numpy(room.index.free_slots())
-        sides |= {WAITING + name: rows for name, rows in _gather(room).items()}
+        sides |= {WAITING + name: rows for name, rows in gather_fields(room).items()}
     return sides
 
 
@@ -84,6 +82,7 @@ class Restoration:
             )
         if header["dim"] != table.dim:
             raise InvalidValueError(f"its rows have width {header['dim']}, not {table.dim}")
+        table._refuse_change_if_shared()
         if table._has_pending():
             raise UsageError("the table has gradients pending; call step() or zero_grad() first")
         self._table, self._header = table, header
@@ -121,40 +120,55 @@ class Restoration:
                 removed = removed[count:]
         if self._admission and header["waiting"]:
             own = {k.removeprefix(WAITING): v for k, v in sides.items() if k.startswith(WAITING)}
-            _scatter(self._admission.room, header["waiting"], own)
+            scatter_fields(self._admission.room, header["waiting"], own)
             room = self._admission.room
             _finish(room, header["waiting"], header["waiting"]["extent"], own["free"])
 
     def commit(self) -> None:
         """Swap the new contents in. This cannot fail."""
-        with access.changing:
+        with access.changing([self._table]):
             self._table._storage, self._table._admission = self.storage, self._admission
             self._table._seed = self._header["seed"]
 
 
-def to_tensors(table: "Table") -> dict[str, Tensor]:
-    """A copy of a whole table, with a row in each field for each id."""
-    text = json.dumps(header_of(table)).encode()
-    header = torch.from_numpy(np.frombuffer(text, np.uint8).copy())
-    return {HEADER: header, **_gather(table._storage), **sides_of(table)}
+def gather_fields(storage: Storage) -> dict[str, Tensor]:
+    """A copy of each field, with a row for each id."""
+    slots = storage.index.used_slots()
+    fields = {}
+    for name, column in fields_of(storage).items():
+        out = torch.empty(len(slots), column.width, dtype=column.dtype, device=column.device)
+        fields[name] = column.gather(slots, out)
+    return {**fields, "ids": fields["ids"].view(-1)}
 
 
-def from_tensors(table: "Table", tensors: Mapping[str, Tensor]) -> None:
-    """Replace a table's contents with what `to_tensors` gave."""
-    try:
-        header = json.loads(tensors[HEADER].numpy(force=True).tobytes())
-        restoration = Restoration(table, header)
-        _scatter(restoration.storage, header, tensors)
-        restoration.finish(header["extent"], tensors)
-    except KeyError as error:
-        raise FormatError(f"its entry {error} is missing") from None
-    except (json.JSONDecodeError, UnicodeDecodeError):
-        raise FormatError("its header is damaged, perhaps by a cast") from None
-    if table._shard and not bool(table._shard.owns(tensors["ids"].cpu()).all()):
-        raise InvalidValueError(
-            "it holds ids of other ranks; keyrow.load deals rows to their owners"
+def scatter_fields(
+    storage: Storage, header: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> None:
+    """Put what `gather_fields` gave back into the slots that it came from."""
+    extent = header["extent"]
+    slots = np.delete(np.arange(extent, dtype=np.int32), _checked_free(tensors["free"], extent))
+    _reserve(storage, extent)
+    for name, column in fields_of(storage).items():
+        if has_field(header, name):
+            scatter_field(name, tensors[name], column, slots)
+
+
+def has_field(header: Mapping[str, Any], name: str) -> bool:
+    """Whether the table had that field when it was saved."""
+    policies = {"uses": header["eviction"], "timers": header["expiry"], "stamps": header["changes"]}
+    return name == "ids" or name in header["columns"] or bool(policies.get(name))
+
+
+def scatter_field(name: str, values: Tensor, column: AnyColumn, slots: np.ndarray) -> None:
+    """Fill a column from a tensor that may have been tampered with."""
+    values, shape = values.unsqueeze(-1) if name == "ids" else values, (len(slots), column.width)
+    castable = values.is_floating_point() and column.dtype.is_floating_point
+    if values.shape != shape or not (castable or values.dtype == column.dtype):
+        raise FormatError(
+            f"its entry {name!r} is {values.dtype} {tuple(values.shape)}, "
+            f"not {column.dtype} {shape}"
         )
-    restoration.commit()
+    column.scatter(slots, values)
 
 
 def _describe(storage: Storage) -> dict[str, Any]:
@@ -175,15 +189,6 @@ def _describe(storage: Storage) -> dict[str, Any]:
     }
 
 
-def _gather(storage: Storage) -> dict[str, Tensor]:
-    slots = storage.index.used_slots()
-    fields = {}
-    for name, column in fields_of(storage).items():
-        out = torch.empty(len(slots), column.width, dtype=column.dtype, device=column.device)
-        fields[name] = column.gather(slots, out)
-    return {**fields, "ids": fields["ids"].view(-1)}
-
-
 def _reserve(storage: Storage, extent: int) -> None:
     storage.index.id_of_slot.reserve(extent)
     storage.reserve_slots(extent)
@@ -198,41 +203,12 @@ def _checked_free(free: Tensor, extent: int) -> np.ndarray:
     return slots
 
 
-def _scatter(storage: Storage, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    extent = header["extent"]
-    slots = np.delete(np.arange(extent, dtype=np.int32), _checked_free(tensors["free"], extent))
-    _reserve(storage, extent)
-    unsaved = {"uses": not header["eviction"], "timers": not header["expiry"]}
-    for name, column in fields_of(storage).items():
-        if unsaved.get(name):
-            continue
-        values = tensors[name].unsqueeze(-1) if name == "ids" else tensors[name]
-        shape = len(slots), column.width
-        castable = values.is_floating_point() and column.dtype.is_floating_point
-        if values.shape != shape or not (castable or values.dtype == column.dtype):
-            raise FormatError(
-                f"its entry {name!r} is {values.dtype} {tuple(values.shape)}, "
-                f"not {column.dtype} {shape}"
-            )
-        column.scatter(slots, values)
-
-
 def _finish(storage: Storage, header: Mapping[str, Any], extent: int, free: Tensor) -> None:
-    free_slots = _checked_free(free, extent)
-    if not storage.index.rebuild(extent, free_slots):
-        raise FormatError("it holds an id twice")
     for name in Storage.COUNTERS:
         setattr(storage, name, header["counters"][name])
-    if eviction := storage.eviction:
-        for name in Eviction.CLOCKS if header["eviction"] else ():
-            setattr(eviction, name, header["eviction"][name])
-        uses = eviction.uses.flat(extent)
-        uses[eviction.counts(slice(extent)) == 0] |= 1 << COUNT_SHIFT  # zero would mean free
-        uses[free_slots] = 0
-        eviction.pinned = eviction.count_pinned(storage.index.used_slots())
-    if expiry := storage.expiry:
-        used = storage.index.used_slots()
-        now = np.full(len(used), storage.steps % 2**32, np.uint32)
-        last_steps = expiry.last_steps(used) if header["expiry"] else now
-        expiry.timers.flat(extent)[:] = 0
-        expiry.restore(used, last_steps, storage.steps)
+    for name in Eviction.CLOCKS if storage.eviction and header["eviction"] else ():
+        setattr(storage.eviction, name, header["eviction"][name])
+    if storage.expiry and not header["expiry"]:
+        storage.expiry.last_steps()[:] = storage.steps % 2**32
+    if not storage.rebuild(extent, _checked_free(free, extent)):
+        raise FormatError("it holds an id twice")

@@ -21,6 +21,7 @@ from keyrow.tables.eviction import Eviction
 from keyrow.tables.expiry import Expiry
 from keyrow.tables.index import Index, erase_all, insert_all
 from keyrow.tables.memory import AnyColumn, Column, column_on
+from keyrow.tables.rollback import all_or_nothing
 
 _MOVED_AT_ONCE = 64 << 20
 
@@ -62,10 +63,6 @@ class Storage:
         log_bytes = self.changes.nbytes if self.changes else 0
         return self.index.nbytes + self.index.extent * row_bytes + log_bytes
 
-    def add_column(self, name: str, column: AnyColumn) -> None:
-        column.reserve(self.index.extent)
-        self.columns[name] = column
-
     def move_to(self, device: torch.device) -> None:
         """Move the columns, a piece at a time. The index and the policies stay on the host."""
         moved = {name: column_on(device, column.width) for name, column in self.columns.items()}
@@ -94,6 +91,16 @@ class Storage:
         for column in self._all_columns():
             column.reserve(extent)
 
+    def rebuild(self, extent: int, free: np.ndarray) -> bool:
+        """Build the index and the policies' lists from the columns; false if an id repeats."""
+        if not self.index.rebuild(extent, free):
+            return False
+        if self.eviction:
+            self.eviction.rebuild(extent, self.index.used_slots(), free)
+        if self.expiry:
+            self.expiry.rebuild(self.index.used_slots(), self.steps)
+        return True
+
     def touch(self, slots: np.ndarray) -> None:
         """Count a use of the rows that were found, without pinning them."""
         if self.eviction:
@@ -104,18 +111,20 @@ class Storage:
         """Set rows, evicting others to make room, and give their slots."""
         slots = self.index.find(ids)
         self._check_fit(ids, slots)
-        place_all([Placement(self, ids, slots, int(np.count_nonzero(slots < 0)))], pin=False)
-        self.columns["rows"].scatter(slots, rows)
-        self.revision = object()
-        if self.changes:
-            self.changes.stamp(slots)
-        evict_all([self])
+        missing, self.revision = int(np.count_nonzero(slots < 0)), object()
+        with all_or_nothing([(self, missing)]):
+            place_all([Placement(self, ids, slots, missing)], pin=False)
+            evict_all([self])
+            if self.changes:
+                self.changes.stamp(slots)
+            self.columns["rows"].scatter(slots, rows)
         return slots
 
     def remove(self, ids: np.ndarray) -> int:
         """Drop the ids that are there, and count them."""
         slots = self.index.find(ids)
-        return self.release(self.index.erase(slots[slots >= 0]))
+        with all_or_nothing([(self, 0)]):
+            return self.release(self.index.erase(slots[slots >= 0]))
 
     def release(self, erased: np.ndarray) -> int:
         """Tidy up after slots that the index has erased, and count them."""
@@ -165,15 +174,14 @@ class Placement(NamedTuple):
 def place_all(placements: Sequence[Placement], *, pin: bool) -> list[np.ndarray]:
     """Count a use of every id and fill in the missing slots; give each storage's new slots.
 
-    The caller sets the new rows, then calls `evict_all`. Inserting before evicting spares a dedupe,
-    for one batch of extra slots. Ids that could not stay are refused, and remain MISSING.
+    The caller has made room, sets the new rows, and calls `evict_all`, all in an `all_or_nothing`.
+    Inserting before evicting spares a dedupe, for one batch of extra slots. Ids that could not stay
+    are refused, and remain MISSING.
     """
     # Where the pinned rows might fill the table, they are counted first, to know the room left.
     tight = []
-    for storage, ids, slots, missing in placements:
-        eviction = storage.eviction
-        storage.reserve(min(missing, eviction.capacity) if eviction and pin else missing)
-        if eviction:
+    for storage, ids, slots, _ in placements:
+        if eviction := storage.eviction:
             eviction.begin_call(len(ids))
             if pin and eviction.pinned + len(ids) > eviction.capacity:
                 tight.append((storage, slots))
@@ -216,24 +224,24 @@ def evict_all(storages: Sequence[Storage]) -> None:
         storage._log_removal(victims)
 
 
-def end_step_all(storages: Sequence[Storage]) -> None:
-    """Count an optimizer step: unpin the rows, and drop those whose time is up."""
-    ageing = []
-    for storage in storages:
-        storage.steps += 1
-        if storage.eviction:
-            storage.eviction.unpin_all()
-            storage.layout = object()
-        if storage.expiry:
-            ageing.append((storage, storage.expiry, np.empty(storage.index.extent, np.int32)))
-    if not ageing:
-        return
-    jobs = [expiry.turn_job(storage.steps, due) for storage, expiry, due in ageing]
+def expire_all(storages: Sequence[Storage]) -> None:
+    """Drop the rows whose time is up at the end of this step."""
+    ageing = [(s, s.expiry, np.empty(s.index.extent, np.int32)) for s in storages if s.expiry]
+    jobs = [expiry.turn_job(storage.steps + 1, due) for storage, expiry, due in ageing]
     counts = expiry_kernels.turn.launch(jobs)
     # Sorted, so that which slot is reused first does not depend on the wheel, which is not saved.
     due_slots = [(s.index, np.sort(due[:n])) for (s, _, due), n in zip(ageing, counts, strict=True)]
     for (storage, *_), erased in zip(ageing, erase_all(due_slots), strict=True):
         storage.expiries += storage.release(erased)
+
+
+def end_step_all(storages: Sequence[Storage]) -> None:
+    """Count an optimizer step, and unpin the rows. This cannot fail."""
+    for storage in storages:
+        storage.steps += 1
+        if storage.eviction:
+            storage.eviction.unpin_all()
+            storage.layout = object()
 
 
 def _touch_all(uses: Sequence[tuple[Storage, np.ndarray]], pin: bool) -> None:

@@ -1,12 +1,16 @@
 """The trainable table."""
 
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.optim.swa_utils import AveragedModel
 
 from keyrow.arguments import flag, one_of, whole_number
 from keyrow.devices import device_named, on_host, send
@@ -16,7 +20,7 @@ from keyrow.kernels.cpu.bags import SUM
 from keyrow.pooling.bags import Bags, parse
 from keyrow.pooling.jobs import Block
 from keyrow.ragged import Ragged
-from keyrow.tables import access, snapshot
+from keyrow.tables import access, snapshot, state_dicts
 from keyrow.tables.admission import MOST_OCCURRENCES, Admission
 from keyrow.tables.eviction import POLICIES
 from keyrow.tables.index import MAX_ROWS
@@ -33,7 +37,8 @@ class Table(nn.Module):
     """Float32 rows for any int64 ids, without collisions and without a vocabulary.
 
     A lookup in training mode with gradients enabled gives new ids a row. Any other lookup changes
-    nothing, and gives zeros for them. An optimizer of `keyrow.optim` trains the rows.
+    nothing, and gives zeros for them unless `fall_back` is set. An optimizer of `keyrow.optim`
+    trains the rows.
 
     Args:
         dim: The width of a row.
@@ -48,11 +53,16 @@ class Table(nn.Module):
         max_waiting: How many ids `admit_after` counts at once; the longest unseen is forgotten.
         keep_on_host: Stay in host memory when the model moves to a GPU, for a table larger than
             the card. `Embeddings` then sends each batch's distinct rows over.
+        fall_back: Outside training, an id that has no row reads the row of the source `init`. It
+            is not added, and `ids`, `len`, `export` and checkpoints do not see it.
 
     >>> table = Table(4)
     >>> table(torch.tensor([[7, -1, 7]])).shape, len(table)
     (torch.Size([1, 3, 4]), 2)
     """
+
+    # A tensor that `share_memory()` has moved. It is shared in just those copies that the table is.
+    _sharing: Tensor | None = None
 
     def __init__(
         self,
@@ -67,13 +77,14 @@ class Table(nn.Module):
         device: torch.device | str | int = "cpu",
         max_waiting: int = 1_000_000,
         keep_on_host: bool = False,
+        fall_back: bool = False,
     ) -> None:
         super().__init__()
         device, self._keep_on_host = device_named(device), flag(keep_on_host, "keep_on_host")
         if keep_on_host and device.type != "cpu":
             raise InvalidValueError(f"keep_on_host=True needs device='cpu', not {str(device)!r}")
         self._dim = whole_number(dim, "dim")
-        self._initial = Initial(init, self._dim)
+        self._initial = Initial(init, self._dim, fall_back)
         self._limits = _checked_limits(capacity, evict, ttl_steps)
         admit_after = whole_number(admit_after, "admit_after", most=MOST_OCCURRENCES)
         max_waiting = whole_number(max_waiting, "max_waiting", most=MAX_ROWS // 2)
@@ -102,6 +113,11 @@ class Table(nn.Module):
         """Where the rows live."""
         return self._storage.columns["rows"].device
 
+    @property
+    def fall_back(self) -> bool:
+        """Whether, outside training, an id that has no row reads the row of `init`."""
+        return self._initial.fall_back
+
     def __len__(self) -> int:
         return len(self._storage)
 
@@ -116,12 +132,15 @@ class Table(nn.Module):
         return self._look_up(ids)
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """A copy of the rows `(N, dim)`, zeros where not found, and the mask of the found."""
+        """A copy of the rows `(N, dim)`, zeros where not found, and the mask of the found.
+
+        With `fall_back`, an id that only the source has is found too.
+        """
         flat = id_tensor(ids).numpy()
-        with access.reading:
-            slots = self._storage.index.find(flat)
-            rows = self._storage.columns["rows"].gather(slots)
-        return rows, send(torch.from_numpy(slots >= 0), rows.device)
+        rows, found = self._read_own(flat)
+        if self.fall_back:
+            self._initial.fill_in(flat, rows, found)
+        return rows, send(torch.from_numpy(found), rows.device)
 
     def write(self, ids: Tensor, rows: Tensor) -> None:
         """Set the rows of `ids`, adding the new ones whatever `admit_after` is.
@@ -136,7 +155,8 @@ class Table(nn.Module):
                 "some of the ids belong to another rank's shard, where no lookup would find them; "
                 "write before keyrow.shard, or write only the ids that this rank owns"
             )
-        with access.changing:
+        self._refuse_change_if_shared()
+        with access.changing([self]):
             self._storage.write(flat.numpy(), rows)
             if self._admission:
                 self._admission.room.remove(flat.numpy())
@@ -144,20 +164,32 @@ class Table(nn.Module):
     def remove(self, ids: Tensor) -> int:
         """Drop the rows of `ids` with their optimizer state, and count those that were there."""
         flat = id_tensor(ids).numpy()
-        with access.changing:
+        self._refuse_change_if_shared()
+        with access.changing([self]):
             if self._admission:
                 self._admission.room.remove(flat)
             return self._storage.remove(flat)
 
     def ids(self) -> Tensor:
         """The ids that have a row, in no particular order, on the host."""
-        with access.reading:
+        with access.reading([self]):
             index = self._storage.index
             return torch.from_numpy(index.ids_at(index.used_slots()))
 
     def export(self, path: str | os.PathLike[str], *, dtype: Any = None) -> MappedTable:
-        """Write the rows as a `MappedTable`, which can take this table's place for serving."""
-        return MappedTable.create(path, self.ids(), self, dtype=dtype)
+        """Write the rows as a `MappedTable`, which can take this table's place for serving.
+
+        It holds the rows of one moment: threads that would change the table wait until it is done.
+        """
+        if self.fall_back:
+            warnings.warn(
+                "an export holds only the table's own rows, so the ids that fall back to init will "
+                "read as zeros from it; serve with Table(dim, init=..., fall_back=True) instead, "
+                "or write those rows to the table first",
+                stacklevel=2,
+            )
+        with access.freezing([self]):
+            return MappedTable.create(path, self.ids(), self, dtype=dtype)
 
     def stats(self) -> dict[str, int]:
         """Counts: `rows`, `bytes` and `waiting` ids now; the others since the table was made."""
@@ -177,6 +209,8 @@ class Table(nn.Module):
             settings["ttl_steps"] = self._limits["ttl_steps"]
         if self._admission:
             settings["admit_after"] = self._admission.occurrences
+        if self.fall_back:
+            settings["fall_back"] = True
         return ", ".join([str(self._dim), *(f"{k}={v!r}" for k, v in settings.items())])
 
     def _look_up(self, ids: Tensor | Ragged) -> Tensor | Ragged:
@@ -188,6 +222,19 @@ class Table(nn.Module):
         flat, bags = parse(ids, "ids")
         [rows] = pool([plan([Request(self, flat, bags.unpooled(), SUM)])])
         return Ragged._trusted(rows, send(bags.offsets_tensor(), rows.device))
+
+    def _read_own(self, ids: np.ndarray) -> tuple[Tensor, np.ndarray]:
+        with access.reading([self]):
+            slots = self._storage.index.find(ids)
+            return self._storage.columns["rows"].gather(slots), slots >= 0
+
+    def _refuse_change_if_shared(self) -> None:
+        if self._sharing is not None and self._sharing.is_shared():
+            raise UsageError(
+                f"{self!r} is read-only since share_memory(): rows that grow cannot lie in shared "
+                "memory, so no other process would see a change. To train in several processes, "
+                "use keyrow.shard; to train in one, leave share_memory() out or use a deepcopy."
+            )
 
     def _is_trainable(self) -> bool:
         return self._parameters["_anchor"].requires_grad  # type: ignore[union-attr]
@@ -213,35 +260,37 @@ class Table(nn.Module):
         self._pending: list[tuple[Block, int]] = []
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        fn(probe := torch.empty(1, device="cpu"))
+        if probe.is_shared():
+            self._sharing = probe
         if self._keep_on_host:
             return self
         device = fn(torch.empty(0, device=self.device)).device
-        if device != self.device:
-            if self._has_pending():
-                raise UsageError("a table with gradients pending cannot move; call step() first")
-            with access.changing:
-                self._storage.move_to(device)
-        return super()._apply(fn, recurse)
+        if device == self.device:
+            return super()._apply(fn, recurse)
+        if self._has_pending():
+            raise UsageError("a table with gradients pending cannot move; call step() first")
+        with access.changing([self]):
+            self._storage.move_to(device)
+            return super()._apply(fn, recurse)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        if snapshot.left_out.get():
-            return
-        with access.reading:
-            destination.update({prefix + k: v for k, v in snapshot.to_tensors(self).items()})
+        if not snapshot.left_out.get():
+            destination.update({prefix + k: v for k, v in state_dicts.entries_of(self).items()})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *outcome: Any) -> None:
         if snapshot.left_out.get():
             return
         *_, missing_keys, unexpected_keys, _ = outcome
         own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-        if snapshot.HEADER not in own:
-            missing_keys.append(prefix + snapshot.HEADER)
+        if not state_dicts.holds_a_table(own):
+            missing_keys.append(prefix + state_dicts.HEADER)
             unexpected_keys.extend(prefix + key for key in own)
             return
         try:
-            snapshot.from_tensors(self, own)
+            state_dicts.load(self, own)
         except KeyrowError as error:
             raise type(error)(f"cannot load {prefix.rstrip('.') or 'the table'}: {error}") from None
 
@@ -249,8 +298,7 @@ class Table(nn.Module):
         if self._shard:
             raise UsageError("a sharded table cannot be copied or pickled; use keyrow.save")
         state: dict[str, Any] = dict(super().__getstate__(), _optimizers=None, _pending=None)
-        with access.reading:
-            state["_storage"] = snapshot.to_tensors(self)
+        state["_storage"] = state_dicts.entries_of(self)
         if self._admission:
             state["_admission"] = self._admission.occurrences, self._admission.max_waiting
         return state
@@ -260,13 +308,30 @@ class Table(nn.Module):
         self._forget_training()
         self._admission = state["_admission"] and Admission(*state["_admission"])
         self._storage = Storage({"rows": column_on(self._anchor.device, self._dim)})
-        snapshot.from_tensors(self, state["_storage"])
+        self._sharing = None
+        state_dicts.load(self, state["_storage"])
+        self._sharing = state.get("_sharing")
 
 
 def tables_in(modules: Iterable[nn.Module]) -> list[Table]:
     """Every table inside the modules, once."""
     found = (part for module in modules for part in module.modules() if isinstance(part, Table))
     return list(dict.fromkeys(found))
+
+
+def _refuse_averaging(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+    """`AveragedModel` sees only parameters and buffers, so its rows would stay as they are now."""
+    if not isinstance(parent, AveragedModel) or child is None:
+        return
+    if any(table._is_trainable() for table in tables_in([child])):
+        raise UsageError(
+            "AveragedModel cannot average the rows of a keyrow.Table, and would keep those of this "
+            "moment for ever. Give it only the dense layers, as in AveragedModel(model.head), or "
+            "freeze the tables with requires_grad_(False)."
+        )
+
+
+register_module_module_registration_hook(_refuse_averaging)
 
 
 def _checked_limits(capacity: int | None, evict: str, ttl_steps: int | None) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 The safetensors package wants every tensor whole and in memory, which a table cannot afford.
 """
 
+import copy
 import json
 import math
 import os
@@ -16,7 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyrow.errors import FormatError
+from keyrow import signals
+from keyrow.errors import FormatError, InvalidValueError
 from keyrow.kernels.cpu.xxh64 import Checksum
 from keyrow.tables.files import storage_errors
 
@@ -44,7 +46,7 @@ _CHECKSUM_PREFIX = "xxh64:"
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 _PAGE = 4096
 # Small enough to be still in the cache when it is hashed.
-_READ_BYTES = 2 << 20
+_READ_BYTES = _COPIED_BYTES = 2 << 20
 
 
 def bytes_of(tensor: Tensor) -> np.ndarray:
@@ -97,6 +99,11 @@ class TensorWriter:
         self._progress: dict[str, _Progress] = {}
         room = sum(2 * len(json.dumps(name)) + 21 * rank + 128 for name, rank in ranks.items())
         self._data_start = -(-(room + len(json.dumps(self._metadata)) + 32) // _PAGE) * _PAGE
+        if self._data_start > _LARGEST_HEADER:
+            raise InvalidValueError(
+                f"cannot write {path}: the names of its {len(ranks):,} tensors are more than a "
+                "safetensors header holds; stack small tensors into larger ones"
+            )
         with storage_errors("write", path):
             self.file = path.open("xb", buffering=0)
 
@@ -122,9 +129,12 @@ class TensorWriter:
         progress.written += len(data)
 
     def add(self, name: str, tensor: Tensor) -> None:
-        """Declare and write a whole tensor."""
+        """Declare and write a whole tensor, which another thread may be changing."""
         self.declare(name, tensor.dtype, tensor.shape)
-        self.append(name, tensor)
+        data = bytes_of(tensor)
+        for start in range(0, len(data), _COPIED_BYTES):
+            # A copy, so that the bytes that are written are those that were hashed.
+            self.append(name, torch.from_numpy(data[start : start + _COPIED_BYTES].copy()))
 
     def finish(self) -> str:
         """Write the header, sync the file, and give the header's checksum."""
@@ -154,6 +164,7 @@ class TensorWriter:
         self.file.close()
 
     def _write(self, data: memoryview, position: int) -> None:
+        signals.allow_ctrl_c()
         with storage_errors("write", self.path):
             while data:
                 written = os.pwrite(self.file.fileno(), data, position)
@@ -180,6 +191,13 @@ class TensorReader:
         except BaseException:
             self.file.close()
             raise
+
+    def reopened(self) -> Self:
+        """Another reader of the same file, which shares the parsed header and what is verified."""
+        twin = copy.copy(self)
+        with storage_errors("read", self.path):
+            twin.file = self.path.open("rb", buffering=0)
+        return twin
 
     def read(self, name: str, out: Tensor | None = None) -> Tensor:
         """A whole tensor, verified. `out` is contiguous, on the CPU, and of its size."""
@@ -230,6 +248,7 @@ class TensorReader:
         self.verified.add(name)
 
     def _fill(self, out: Any, position: int) -> None:
+        signals.allow_ctrl_c()
         room = memoryview(out)
         with storage_errors("read", self.path):
             while room:

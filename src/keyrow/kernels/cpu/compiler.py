@@ -18,9 +18,10 @@ import hashlib
 import inspect
 import re
 import struct
+import threading
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -32,6 +33,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from keyrow import forking, signals
 from keyrow.buffers import address_of
 from keyrow.kernels.cpu import threads
 from keyrow.kernels.cpu.pointers import Int64s, advance, fetch_add
@@ -45,6 +47,10 @@ _CURSOR, _RESULT, _SIZE, _GRAIN, _ARGUMENTS = range(5)
 _pack_launch = struct.Struct("q8x").pack
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _SCALARS = {int: types.int64, bool: types.int64, float: types.float64}
+
+# A child that is forked in the middle of a compilation would find Numba's own lock taken for ever.
+_compiling = threading.RLock()
+forking.guard(forking.Stage.COMPILER, lambda: _compiling)
 
 
 def inline(function: Callable[..., Any]) -> Any:
@@ -64,11 +70,16 @@ class Kernel:
         codes = "".join("d" if kind == types.float64 else "q" for kind in self._types)
         self._pack = struct.Struct(f"16xqq{codes}").pack
         self._words = _ARGUMENTS + len(codes)
+        self._entry: Any = None
 
     def launch(self, jobs: Sequence[Job], *, most_threads: int = 0) -> list[int]:
         """Run jobs whose pointers are addresses, 0 for none. The caller keeps the memory alive."""
         if not jobs:
             return []
+        if self._entry is None:
+            # Numba swallows a KeyboardInterrupt in LLVM's callbacks, and then fails.
+            with signals.deferred(), _compiling:
+                self._entry = self._entry or self._load()
         pack = self._pack
         work = bytearray(b"".join([_pack_launch(len(jobs)), *[pack(*job) for job in jobs]]))
         address = ctypes.addressof(ctypes.c_char.from_buffer(work))
@@ -88,12 +99,7 @@ class Kernel:
         ]
         return self.launch([(size, max(grain or size, 1), *words)])[0]
 
-    @cached_property
-    def _entry_with_gil(self) -> Callable[[int], None]:
-        return ctypes.cast(self._entry, ctypes.PYFUNCTYPE(None, ctypes.c_void_p))  # type: ignore[arg-type]
-
-    @cached_property
-    def _entry(self) -> Callable[[int], None]:
+    def _load(self) -> Callable[[int], None]:
         # Numba keys its cache by a function's name, code and closure, and sees no change in the
         # helpers that it calls. So the body goes in as a global, and the sources into the name.
         name = f"{self._name}_{_digest(Path(inspect.getfile(self._body)))}"
@@ -110,6 +116,7 @@ class Kernel:
         function = FunctionType(_work_through_jobs.__code__, scope, name)
         function.__qualname__ = name
         self._compiled = _compile(function)  # owns the machine code
+        self._entry_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._compiled.address)
         return threads.Entry(self._compiled.address)
 
 

@@ -1,0 +1,93 @@
+"""One pass over a loader, which hands out each of its batches once, whatever interrupts it."""
+
+import inspect
+import os
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+from keyrow import signals
+from keyrow.data.delivery import Batch, Delivery
+from keyrow.data.position import Position
+from keyrow.errors import UsageError
+
+# Batches that are ready to be handed over, each with whether it is the last of its epoch.
+Prepared = Generator[tuple[Any, bool], None, None]
+
+_ACCELERATES_DEALERS = ("DataLoaderDispatcher.", "DataLoaderShard.", "IterableDatasetShard.")
+
+
+class Pass(Iterator[Batch]):
+    """A generator would end after an exception, and so seem to have given the whole epoch.
+
+    This one starts its threads again at the batch that is due, as it does in a forked child.
+
+    Args:
+        prepare: Takes the epoch, the batch at which the pass began, and how many it has handed out.
+    """
+
+    def __init__(
+        self, position: Position, delivery: Delivery, prepare: Callable[[int, int, int], Prepared]
+    ) -> None:
+        self._position, self._delivery, self._prepare = position, delivery, prepare
+        self._token: object | None = None
+        self._prepared: Prepared | None = None
+        self._handed_out, self._process, self._is_over = 0, 0, False
+
+    def __next__(self) -> Batch:
+        if self._is_over:
+            raise StopIteration
+        # It is put back only with a batch in hand, since any exception may have ended it.
+        prepared, self._prepared = self._prepared, None
+        if prepared is None or self._process != os.getpid():
+            prepared = self._start()
+        try:
+            ready, is_last = next(prepared)
+            batch = self._delivery.hand_over(ready)
+        except StopIteration:
+            self._end()
+            raise
+        except BaseException:
+            prepared.close()
+            raise
+        # No call follows, so no signal is handled between counting the batch and handing it out.
+        self._prepared, self._handed_out, position = prepared, self._handed_out + 1, self._position
+        if position.current_pass is self._token:
+            position.taken, position.exhausted = position.taken + 1, is_last
+        return batch
+
+    def close(self) -> None:
+        """End the threads, as closing a generator does."""
+        prepared, self._prepared, self._is_over = self._prepared, None, True
+        if prepared is not None:
+            prepared.close()
+
+    def _start(self) -> Prepared:
+        with signals.deferred():
+            if self._token is None:
+                self._token = self._position.begin_pass(get_worker_info())
+                self._beginning = self._position.epoch, self._position.taken
+        self._process = os.getpid()
+        return self._prepare(*self._beginning, self._handed_out)
+
+    def _end(self) -> None:
+        with signals.deferred():
+            self._is_over = True
+            if self._position.current_pass is self._token:
+                self._position.move_to(self._position.epoch + 1, 0)
+
+
+def refuse_dealing_twice() -> None:
+    """Accelerate would deal a rank's share out to all ranks, and only the call stack tells."""
+    is_one_of_several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    frame = inspect.currentframe() if is_one_of_several else None
+    while frame := frame and frame.f_back:
+        is_accelerate = frame.f_globals.get("__name__") == "accelerate.data_loader"
+        if is_accelerate and frame.f_code.co_qualname.startswith(_ACCELERATES_DEALERS):
+            raise UsageError(
+                "a keyrow.Loader already deals its rows to the ranks, and Accelerate's prepare() "
+                "would deal this rank's share again, so that most rows never came. Leave the "
+                "loader out of prepare(), and give it device=accelerator.device."
+            )

@@ -1,0 +1,72 @@
+"""Make `os.fork` wait until no other thread is in the middle of a change.
+
+The child has only the thread that forked, so nobody would finish such a change or free its lock.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from enum import IntEnum
+from typing import Any, Protocol
+
+from keyrow import signals
+
+
+class Stage(IntEnum):
+    """The order in which a fork waits. Whoever holds one of these may need a later one."""
+
+    WATCHED, TABLES, COMPILER = range(3)
+
+
+class Forkable(Protocol):
+    _lock: Any
+
+    def _after_fork(self) -> None:
+        """Forget the parent's threads and connections. Runs in the child, with `_lock` free."""
+
+
+_watched: "weakref.WeakSet[Forkable]" = weakref.WeakSet()
+_watched_lock = threading.RLock()
+_guards: dict[Stage, Callable[[], AbstractContextManager[Any]]] = {}
+_forks: dict[int, ExitStack] = {}
+
+
+def guard(stage: Stage, around_fork: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Enter `around_fork()` before each fork, and leave it in both processes."""
+    _guards[stage] = around_fork
+
+
+def watch(forkable: Forkable) -> None:
+    """Hold an object's lock across each fork, and tell it when it is in a child."""
+    with _watched_lock:
+        _watched.add(forkable)
+
+
+@contextmanager
+def _holding_watched() -> Iterator[None]:
+    parent = os.getpid()
+    with _watched_lock, ExitStack() as locks:
+        held = list(_watched)
+        for forkable in held:
+            locks.enter_context(forkable._lock)
+        yield
+    for forkable in held if os.getpid() != parent else ():
+        forkable._after_fork()
+
+
+def _before_fork() -> None:
+    stack = _forks[threading.get_ident()] = ExitStack()
+    stack.enter_context(signals.deferred())
+    for stage in Stage:
+        if stage in _guards:
+            stack.enter_context(_guards[stage]())
+
+
+def _after_fork() -> None:
+    _forks.pop(threading.get_ident()).close()
+
+
+guard(Stage.WATCHED, _holding_watched)
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

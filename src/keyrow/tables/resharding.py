@@ -1,0 +1,141 @@
+"""Deal the saved parts of a table out to another number of ranks."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyrow.kernels.cpu.eviction import ERA_SHIFT
+from keyrow.pooling.owners import owners_of
+from keyrow.tables.memory import AnyColumn
+from keyrow.tables.snapshot import WAITING, Restoration, fields_of
+from keyrow.tables.storage import Storage
+
+if TYPE_CHECKING:
+    from keyrow.tables.table import Table
+
+_NO_SLOTS = torch.empty(0, dtype=torch.int32, device="cpu")
+
+
+class Layer(Protocol):
+    """Some saved rows. `slots` has a number for each, which is -1 if the row is out of date."""
+
+    slots: np.ndarray
+
+    def whole(self, field: str) -> Tensor: ...
+
+    def fill(self, field: str, column: AnyColumn, slots: np.ndarray) -> None:
+        """Put the rows in these slots of a column, leaving out those whose slot is -1."""
+
+
+class Part(Protocol):
+    """What one rank saved of a table. `snapshot` explains the header and the sides."""
+
+    @property
+    def header(self) -> dict[str, Any]: ...
+
+    @property
+    def sides(self) -> Mapping[str, Tensor]: ...
+
+    def layers(self) -> Iterable[Layer]: ...
+
+
+def without_state(header: dict[str, Any]) -> dict[str, Any]:
+    """The header of the same table without its optimizer state."""
+    return header | {"columns": {"rows": header["dim"]}}
+
+
+def dealt_anew(
+    table: "Table", parts: Sequence[Part], rank: int, size: int, keep_state: bool = True
+) -> Restoration:
+    """Stream the parts, and keep the ids that `rank` of `size` ranks owns."""
+    # Owners are remainders of one number, so they agree modulo the sizes' common divisor.
+    common = math.gcd(len(parts), size)
+    sources = parts[rank % common :: common]
+
+    def owns(ids: Tensor) -> np.ndarray:
+        return owners_of(ids.reshape(-1).contiguous().numpy(), size) == rank
+
+    header = _merged([part.header for part in sources], [part.header for part in parts[rank::size]])
+    header["changes"], removed = _merged_changes(sources, owns)
+    header["waiting"], waiting = _merged_waiting(sources, owns)
+    restoration, extent = Restoration(table, header if keep_state else without_state(header)), 0
+    for part in sources:
+        first = extent
+        for layer in part.layers():
+            kept = (layer.slots >= 0) & owns(layer.whole("ids"))
+            slots = np.where(kept, extent + kept.cumsum() - 1, -1).astype(np.int32)
+            extent += int(kept.sum())
+            restoration.reserve(extent)
+            for name, column in fields_of(restoration.storage).items():
+                layer.fill(name, column, slots)
+        if (eviction := restoration.storage.eviction) and header["eviction"]:
+            _reset_clocks(eviction.uses.flat(extent)[first:], part.header, header)
+    restoration.finish(extent, {"free": _NO_SLOTS, "removed": removed, **waiting})
+    return restoration
+
+
+def _merged(
+    headers: Sequence[dict[str, Any]], inherited: Sequence[dict[str, Any]]
+) -> dict[str, Any]:
+    """One storage's description for several. Each old rank's counts go to one new rank."""
+    counters = {name: sum(h["counters"][name] for h in inherited) for name in Storage.COUNTERS}
+    counters["steps"] = max(header["counters"]["steps"] for header in headers)
+    columns = {name: width for header in headers for name, width in header["columns"].items()}
+    clocks = headers[0]["eviction"] and headers[0]["eviction"] | {"hand": 0, "ticks_this_step": 0}
+    return headers[0] | {"counters": counters, "columns": columns, "eviction": clocks}
+
+
+def _reset_clocks(uses: np.ndarray, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """Keep each row's age, since every rank had clocks of its own."""
+    ticks, eras = (new["eviction"][clock] - old["eviction"][clock] for clock in ("tick", "era"))
+    uses.view(np.uint32)[::2] += np.uint32(ticks % 2**32)
+    uses.view(np.uint64)[:] += np.uint64(eras % 2**16 << ERA_SHIFT)
+
+
+def _merged_changes(parts: Sequence[Part], owns: Any) -> tuple[dict[str, Any] | None, Tensor]:
+    """Ranks end their periods together, so a version means the same on all."""
+    logs = [part.header["changes"] for part in parts]
+    if not all(logs):
+        return None, _NO_SLOTS
+    versions = {
+        v: end
+        for v, end in logs[0]["versions"].items()
+        if all(v in log["versions"] for log in logs)
+    }
+    removals = [
+        (period, ids[owns(ids)])
+        for part, log in zip(parts, logs, strict=True)
+        for (period, _), ids in zip(
+            log["removals"],
+            part.sides["removed"].split([n for _, n in log["removals"]]),
+            strict=False,
+        )
+    ]
+    removals.sort(key=lambda removal: removal[0])
+    counts = [[period, len(ids)] for period, ids in removals]
+    removed = torch.cat([_NO_SLOTS.long(), *(ids for _, ids in removals)])
+    return {
+        "period": max(log["period"] for log in logs),
+        "versions": versions,
+        "removals": counts,
+    }, removed
+
+
+def _merged_waiting(
+    parts: Sequence[Part], owns: Any
+) -> tuple[dict[str, Any] | None, dict[str, Tensor]]:
+    rooms = [part.header["waiting"] for part in parts]
+    if not rooms[0]:
+        return None, {}
+    header, ids, uses = _merged(rooms, []), [], []
+    for part, room in zip(parts, rooms, strict=True):
+        kept = owns(part.sides[WAITING + "ids"])
+        ids.append(part.sides[WAITING + "ids"][kept])
+        uses.append(part.sides[WAITING + "uses"][kept])
+        _reset_clocks(uses[-1].view(-1).numpy(), room, header)
+    sides = {"free": _NO_SLOTS, "ids": torch.cat(ids), "uses": torch.cat(uses)}
+    return header | {"extent": len(sides["ids"])}, {WAITING + k: v for k, v in sides.items()}

@@ -1,0 +1,125 @@
+"""A table's entries in a `state_dict` or a pickle: its header, fields and sides, as tensors.
+
+A shard's entries lie under a name that says which shard it is. Tools that gather the ranks' state
+take equal names for replicas, and keep only one.
+"""
+
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyrow.errors import FormatError, InvalidValueError
+from keyrow.tables import access, snapshot
+from keyrow.tables.memory import AnyColumn
+from keyrow.tables.resharding import dealt_anew
+from keyrow.tables.snapshot import Restoration
+
+if TYPE_CHECKING:
+    from keyrow.tables.table import Table
+
+HEADER = "header"
+
+_SHARD = "shard_{}_of_{}."
+_SHARD_HEADER = re.compile(rf"shard_(\d+)_of_(\d+)\.{HEADER}")
+_WAY_OUT = "keyrow.save and keyrow.load keep the rows of all ranks, and load on any number of them"
+
+
+def entries_of(table: "Table") -> dict[str, Tensor]:
+    """A copy of all that this process holds of a table."""
+    with access.freezing([table]):
+        text = json.dumps(snapshot.header_of(table)).encode()
+        entries = {
+            HEADER: torch.from_numpy(np.frombuffer(text, np.uint8).copy()),
+            **snapshot.gather_fields(table._storage),
+            **snapshot.sides_of(table),
+        }
+    if not table._shard:
+        return entries
+    warnings.warn(
+        "the state_dict() of a sharded table holds only this rank's rows. Saving it from rank 0 "
+        f"alone, as Lightning's ModelCheckpoint does, loses the others'; {_WAY_OUT}.",
+        stacklevel=1,
+    )
+    prefix = _SHARD.format(*_place_of(table))
+    return {prefix + name: tensor for name, tensor in entries.items()}
+
+
+def holds_a_table(entries: Mapping[str, Tensor]) -> bool:
+    """Whether there is a header among the entries, of a whole table or of a shard."""
+    return HEADER in entries or any(map(_SHARD_HEADER.fullmatch, entries))
+
+
+def load(table: "Table", entries: Mapping[str, Tensor]) -> None:
+    """Replace a table's contents with what `entries_of` gave for it, or for all shards of one."""
+    own = _SHARD.format(*_place_of(table))
+    try:
+        if own + HEADER in entries:
+            restoration = _restored(table, _Part(entries, own))
+        elif HEADER in entries:
+            restoration = _restored(table, _Part(entries, ""))
+        else:
+            restoration = dealt_anew(table, _all_shards(entries), *_place_of(table))
+    except KeyError as error:
+        raise FormatError(f"its entry {error} is missing") from None
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        raise FormatError("its header is damaged, perhaps by a cast") from None
+    restoration.commit()
+
+
+class _Part:
+    """The entries under a prefix, as a `resharding.Part` that is its own only layer."""
+
+    def __init__(self, entries: Mapping[str, Tensor], prefix: str) -> None:
+        self.tensors = {
+            k.removeprefix(prefix): v for k, v in entries.items() if k.startswith(prefix)
+        }
+        self.header: dict[str, Any] = json.loads(self.tensors[HEADER].numpy(force=True).tobytes())
+        self.sides = {k: v.cpu() for k, v in self.tensors.items() if k in snapshot.SIDES}
+        self.slots = np.zeros(len(self.tensors["ids"]), np.int32)
+
+    def layers(self) -> list[Self]:
+        return [self]
+
+    def whole(self, field: str) -> Tensor:
+        values = self.tensors[field]
+        if values.dtype != torch.int64 or values.dim() != 1:
+            raise FormatError(f"its entry {field!r} is {values.dtype} {tuple(values.shape)}")
+        return values.cpu()
+
+    def fill(self, field: str, column: AnyColumn, slots: np.ndarray) -> None:
+        if snapshot.has_field(self.header, field):
+            snapshot.scatter_field(field, self.tensors[field], column, slots)
+
+
+def _place_of(table: "Table") -> tuple[int, int]:
+    return (table._shard.team.rank, table._shard.team.size) if table._shard else (0, 1)
+
+
+def _restored(table: "Table", part: _Part) -> Restoration:
+    restoration = Restoration(table, part.header)
+    snapshot.scatter_fields(restoration.storage, part.header, part.tensors)
+    restoration.finish(part.header["extent"], part.sides)
+    if table._shard and not bool(table._shard.owns(part.whole("ids")).all()):
+        raise InvalidValueError(
+            "it holds ids of other ranks; load it before keyrow.shard, or use keyrow.load"
+        )
+    return restoration
+
+
+def _all_shards(entries: Mapping[str, Tensor]) -> list[_Part]:
+    matches = filter(None, map(_SHARD_HEADER.fullmatch, entries))
+    places = sorted((int(match[1]), int(match[2])) for match in matches)
+    if places != [(rank, len(places)) for rank in range(len(places))]:
+        listed = ", ".join(f"rank {rank} of {size}" for rank, size in places[:4])
+        raise InvalidValueError(
+            f"it holds only some shards of a table ({listed}{', ...' * (len(places) > 4)}), so "
+            f"rows would be missing. Join the state_dicts of all ranks into one; or note that "
+            f"{_WAY_OUT}."
+        )
+    return [_Part(entries, _SHARD.format(*place)) for place in places]
