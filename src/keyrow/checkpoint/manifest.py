@@ -84,7 +84,10 @@ def read_for_writing(folder: Path) -> list[Save]:
                 f"{path} belongs to something else; save to another folder"
             ) from None
         return []
-    remove_all_but(folder, chain)  # what crashed saves left
+    if _others(folder, chain):  # what crashed saves left
+        # One may have died before it synced its rename. Until then, the disk needs the older saves.
+        files.sync_folder(folder)
+        remove_all_but(folder, chain)
     return chain
 
 
@@ -111,10 +114,13 @@ def commit(folder: Path, chain: list[Save]) -> None:
 
 def remove_all_but(folder: Path, chain: list[Save]) -> None:
     """Remove other saves, and nothing that keyrow did not write."""
+    for entry in _others(folder, chain):
+        shutil.rmtree(entry, ignore_errors=True)
+
+
+def _others(folder: Path, chain: list[Save]) -> list[Path]:
     kept = {save.name for save in chain}
-    for entry in folder.iterdir():
-        if _SAVE_NAME.fullmatch(entry.name) and entry.name not in kept:
-            shutil.rmtree(entry, ignore_errors=True)
+    return [e for e in folder.iterdir() if _SAVE_NAME.fullmatch(e.name) and e.name not in kept]
 
 
 def _document(path: Path) -> dict[str, Any] | None:
