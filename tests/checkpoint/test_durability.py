@@ -45,6 +45,15 @@ def first(root, write):
     return disk, [None, 1]
 
 
+def first_in_folders_that_nobody_synced(root, write):
+    """Their maker was the user, or a write that was killed."""
+    disk = Disk(root)
+    with disk.recording():
+        (root / PLACE).mkdir(parents=True)
+        write(1)
+    return disk, [None, 1]
+
+
 def over_an_old_one(root, write):
     write(1)
     disk = Disk(root)
@@ -68,7 +77,12 @@ STORES = {
     "incremental": lambda: Checkpoints(incremental=True),
     "mapped": MappedTables,
 }
-HISTORIES = [first, over_an_old_one, after_a_kill_between_rename_and_sync]
+HISTORIES = [
+    first,
+    first_in_folders_that_nobody_synced,
+    over_an_old_one,
+    after_a_kill_between_rename_and_sync,
+]
 
 
 @pytest.mark.parametrize("history", HISTORIES)

@@ -151,18 +151,19 @@ REFUSED = {
 
 
 class Holder(nn.Module):
-    """A model with any value as its extra state, and an optimizer with any value as a setting."""
+    """A model with any value as its extra state, and an optimizer with any value as its state."""
 
     def __init__(self, dense=None, setting=None):
         super().__init__()
         self.weight, self.held = nn.Parameter(torch.ones(1)), dense
         self.optimizer = torch.optim.SGD([{"params": [self.weight], "held": setting}])
+        self.optimizer.state[self.weight]["held"] = setting
 
     def get_extra_state(self):
-        return {"held": self.held}
+        return self.held
 
     def set_extra_state(self, state):
-        self.held = state["held"]
+        self.held = state
 
 
 def save(folder, extra=None, dense=None, optimizer=None):
@@ -171,9 +172,11 @@ def save(folder, extra=None, dense=None, optimizer=None):
 
 
 def load(folder):
-    model = Holder()
+    model = Holder(torch.ones(7))
     extra = kr.load(folder, model, optimizers=[model.optimizer])
-    return [extra, model.held, model.optimizer.param_groups[0]["held"]]
+    state = model.optimizer.state[model.weight]["held"]
+    assert comparable(state) == comparable(model.optimizer.param_groups[0]["held"])
+    return [extra, model.held, state]
 
 
 def files_in(folder):
@@ -189,7 +192,7 @@ def test_any_tree_comes_back_from_extra_dense_state_and_an_optimizer(extra, dens
         assert load_file(next(Path(folder).glob("*/shared.safetensors")))
 
 
-@given(tensors(VIEWS[:1]), st.sampled_from(VIEWS[:3]))
+@given(tensors(VIEWS[:1]), st.sampled_from(VIEWS[:6]))
 def test_a_buffer_of_any_dtype_and_shape_comes_back(tensor, view):
     model, twin = nn.Module(), nn.Module()
     model.buffer, twin.buffer = nn.Buffer(view(tensor)), nn.Buffer(view(torch.zeros_like(tensor)))
@@ -205,8 +208,8 @@ def test_the_rest_is_refused_by_its_path_and_no_file_changes(tmp_path, kind):
     before = files_in(tmp_path)
     paths = {
         "extra": "extra/a/0",
-        "dense": "dense/_extra_state/held/a/0",
-        "optimizer": "optimizer0/param_groups/0/held/a/0",
+        "dense": "dense/_extra_state/a/0",
+        "optimizer": "optimizer0/state/0/held/a/0",
     }
     for place, path in paths.items():
         with pytest.raises(kr.KeyrowError, match=f"^{re.escape(path)}"):
@@ -232,19 +235,12 @@ def test_numpy_strings_and_records_come_back_as_built_ins(tmp_path):
     assert load(tmp_path)[0] == ["a\0", (1, 0.5)]
 
 
-def test_a_load_needs_no_more_of_python_than_its_defaults(tmp_path):
+def test_the_deepest_and_longest_values_load_from_deep_in_the_stack(tmp_path):
     def load_from(depth):
         return load_from(depth - 1) if depth else load(tmp_path)[0]
 
-    extra, digits = [10**5000, nest(lambda inner: {"a": inner}, 290)], sys.get_int_max_str_digits()
-    sys.set_int_max_str_digits(0)
-    try:
-        save(tmp_path, extra)
-    finally:
-        sys.set_int_max_str_digits(digits)
-    assert load_from(500) == extra
-    with pytest.raises(kr.KeyrowError, match=r"extra.* too deeply"):
-        save(tmp_path, nest(lambda inner: [inner], 5000))
+    save(tmp_path, extra := [2**14_000 - 1, nest(lambda inner: {"a": inner}, 99)])
+    assert load_from(400) == extra
 
 
 def test_a_counter_is_a_plain_dict_to_a_reader_of_the_json_alone(tmp_path):
@@ -252,6 +248,14 @@ def test_a_counter_is_a_plain_dict_to_a_reader_of_the_json_alone(tmp_path):
     stored = load_file(next(tmp_path.glob("*/shared.safetensors")))
     assert json.loads(stored["extra"].numpy().tobytes()) == [{"dict": []}, {"dict": [[3, 1]]}]
     assert stored["counters:extra"].tolist() == [1]
+
+
+def test_buffers_that_resize_as_they_load(tmp_path):
+    observer, twin = (torch.ao.quantization.PerChannelMinMaxObserver() for _ in range(2))
+    observer(torch.tensor([[1.0, 2.0], [3.0, 4.0]]))
+    kr.save(tmp_path, observer)
+    kr.load(tmp_path, twin)
+    assert twin.max_val.tolist() == [2, 4]
 
 
 def test_tied_lazy_and_transient_state(tmp_path):
@@ -271,9 +275,16 @@ def test_tied_lazy_and_transient_state(tmp_path):
     assert twin.scratch.equal(scratch)
 
 
-def assert_resumes(folder, make_optimizer, make_scheduler=None, is_sparse=False):
+@pytest.mark.parametrize("half", ["get_extra_state", "set_extra_state"])
+def test_half_of_extra_state_is_refused(tmp_path, half):
+    module = type("Half", (nn.Module,), {half: lambda *_: 1})()
+    with pytest.raises(kr.KeyrowError, match="'part' has only one of"):
+        kr.save(tmp_path, nn.ModuleDict({"part": module}))
+
+
+def assert_resumes(folder, make_optimizer, make_scheduler=None, is_sparse=False, dtype=None):
     def start():
-        model = nn.Embedding(5, 8, sparse=is_sparse)
+        model = nn.Embedding(5, 8, sparse=is_sparse, dtype=dtype)
         optimizer = make_optimizer(model.parameters())
         return model, optimizer, make_scheduler and make_scheduler(optimizer)
 
@@ -307,9 +318,20 @@ def subclasses_in(module, base):
 
 
 @pytest.mark.parametrize("name", subclasses_in(torch.optim, torch.optim.Optimizer))
-def test_every_optimizer_of_torch_resumes(tmp_path, name):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_every_optimizer_of_torch_resumes(tmp_path, name, dtype):
     make = functools.partial(getattr(torch.optim, name), lr=0.01)
-    assert_resumes(tmp_path, make, is_sparse=name == "SparseAdam")
+    assert_resumes(tmp_path, make, is_sparse=name == "SparseAdam", dtype=dtype)
+
+
+def test_optimizer_state_follows_a_model_to_another_dtype(tmp_path):
+    model, twin = nn.Linear(1, 1), nn.Linear(1, 1).double()
+    optimizer, other = (torch.optim.Adam(each.parameters()) for each in (model, twin))
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    kr.save(tmp_path, model, optimizers=[optimizer])
+    kr.load(tmp_path, twin, optimizers=[other])
+    assert other.state[twin.weight]["exp_avg"].dtype == torch.float64
 
 
 def test_sparse_momentum_resumes(tmp_path):

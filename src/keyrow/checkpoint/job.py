@@ -3,16 +3,11 @@
 Names leave out what DDP and `torch.compile` add, so a model loads with or without its wrappers.
 """
 
-import copy
-import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from keyrow.data.loader import Loader
@@ -20,7 +15,6 @@ from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.optim.base import TableOptimizer
 from keyrow.sharding.static import is_shard
 from keyrow.sharding.team import Team
-from keyrow.tables import snapshot
 from keyrow.tables.source import Source
 from keyrow.tables.table import Table
 
@@ -46,7 +40,7 @@ class Job:
         if loader is not None and not isinstance(loader, Loader):
             raise InvalidTypeError(f"loader must be a keyrow.Loader, not {type(loader).__name__}")
         modules = model.named_modules()
-        self.tables = {self._plain(name): part for name, part in modules if isinstance(part, Table)}
+        self.tables = {self.plain(name): part for name, part in modules if isinstance(part, Table)}
         self.team = Team.holding(self.tables.values()) or Team.of()
 
     def meet(self, purpose: str) -> None:
@@ -75,42 +69,9 @@ class Job:
                 "keyrow.Table"
             )
 
-    def dense(self) -> dict[str, Any]:
-        with _without_tables():
-            return {self._plain(name): value for name, value in self.model.state_dict().items()}
-
-    def copy_of_dense(self) -> dict[str, Any]:
-        """The dense state as it is now, on the host. What is still lazy has none."""
-        return {
-            name: value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-            for name, value in self.dense().items()
-            if not nn.parameter.is_lazy(value) and not getattr(value, "is_meta", False)
-        }
-
-    def check_dense(self, saved: Mapping[str, Any]) -> None:
-        own = self.dense()
-        check_names("weights", own, saved)
-        for name, value in own.items():
-            shape = getattr(saved[name], "shape", None)
-            if (
-                isinstance(value, Tensor)
-                and not nn.parameter.is_lazy(value)
-                and shape != value.shape
-            ):
-                raise InvalidValueError(
-                    f"{name} has shape {tuple(value.shape)} in the model, but "
-                    f"{shape and tuple(shape)} in the checkpoint"
-                )
-
-    def load_dense(self, saved: Mapping[str, Any]) -> None:
-        with _without_tables():
-            state = self.model.state_dict()  # for its keys, and the modules' versions
-            state.update({name: saved[self._plain(name)] for name in state})
-            self.model.load_state_dict(state)
-
     def describe(self, optimizer: Optimizer) -> dict[str, Any]:
         """What tells an optimizer from the others: its class, and what it trains."""
-        names = self._parameter_names
+        names = self.parameter_names
         groups = [
             [names.get(id(p), f"a tensor of shape {tuple(p.shape)}") for p in group["params"]]
             for group in optimizer.param_groups
@@ -119,18 +80,24 @@ class Job:
         return {"class": type(optimizer).__name__, "for_tables": for_tables, "trains": groups}
 
     def holds_read_only_source(self, name: str) -> bool:
+        part = self.part_at(name)
+        return isinstance(part, Source) and not isinstance(part, Table)
+
+    def part_at(self, name: str) -> Any:
+        """What the model has under a plain name, or None."""
         part: Any = self.model
         for step in name.split("."):
             while inner := _inner_name(part):
                 part = getattr(part, inner)
-            part = getattr(part, step, None)
-        return isinstance(part, Source) and not isinstance(part, Table)
+            part = getattr(part, step, None) if step else part
+        return part
 
     @cached_property
-    def _parameter_names(self) -> dict[int, str]:
-        return {id(p): self._plain(name) for name, p in self.model.named_parameters()}
+    def parameter_names(self) -> dict[int, str]:
+        return {id(p): self.plain(name) for name, p in self.model.named_parameters()}
 
-    def _plain(self, name: str) -> str:
+    def plain(self, name: str) -> str:
+        """A name in the model, without the wrappers."""
         module: Any = self.model
         kept = []
         for step in name.split("."):
@@ -150,37 +117,6 @@ def check_names(what: str, own: Mapping[str, Any], saved: Mapping[str, Any]) -> 
             raise InvalidValueError(f"the {side} has {what} that the {other} lacks: {listed}")
 
 
-def random_state() -> dict[str, Any]:
-    """Torch's, Python's and NumPy's global generators."""
-    kind, words, *rest = np.random.get_state()  # noqa: NPY002
-    version, python_words, gauss = random.getstate()
-    return {
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
-        "python": [version, torch.tensor(python_words, device="cpu"), gauss],
-        "numpy": [kind, torch.from_numpy(np.asarray(words, np.int64)), *rest],
-    }
-
-
-def set_random_state(state: Mapping[str, Any]) -> None:
-    torch.set_rng_state(state["torch"])
-    if state["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
-    kind, words, *rest = state["numpy"]
-    np.random.set_state((kind, words.numpy().astype(np.uint32), *rest))  # noqa: NPY002
-
-
 def _inner_name(module: Any) -> str | None:
     names = (_WRAPPED_AS.get(kind.__name__) for kind in type(module).__mro__)
     return next(filter(None, names), None)
-
-
-@contextmanager
-def _without_tables() -> Iterator[None]:
-    token = snapshot.left_out.set(True)
-    try:
-        yield
-    finally:
-        snapshot.left_out.reset(token)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,8 +11,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from keyrow import signals
-from keyrow.checkpoint import manifest
-from keyrow.checkpoint.job import Job, check_names, random_state, set_random_state
+from keyrow.checkpoint import dense, manifest
+from keyrow.checkpoint.job import Job, check_names
+from keyrow.checkpoint.random_state import random_state, set_random_state
 from keyrow.checkpoint.reading import Checkpoint
 from keyrow.checkpoint.restoring import restore
 from keyrow.data.loader import Loader
@@ -68,30 +69,18 @@ def load(
 
 
 def _load_what_may_fail(job: Job, loaded: _Loaded, undo: ExitStack) -> None:
-    """Torch's `load_state_dict` runs the user's hooks, and stops wherever one of them raises."""
-    undo.callback(_put_back_dense, job, loaded.dense | job.copy_of_dense())
-    job.load_dense(loaded.dense)
-    for optimizer, state in zip(job.optimizers, loaded.optimizer_states, strict=True):
-        for name in "state", "param_groups":  # loading replaces these, and leaves the old ones be
-            undo.callback(setattr, optimizer, name, getattr(optimizer, name))
-        optimizer.load_state_dict(state)
+    dense.load(job, loaded.dense, loaded.optimizer_states, undo)
     if loaded.random is not None:
         undo.callback(set_random_state, random_state())
         set_random_state(loaded.random)
 
 
-def _put_back_dense(job: Job, before: dict[str, Any]) -> None:
-    with suppress(Exception):  # the same hook may raise again, but only after all that came before
-        job.load_dense(before)
-
-
 def _read(job: Job, checkpoint: Checkpoint) -> _Loaded:
     contents, last = checkpoint.contents, checkpoint.chain[-1]
-    dense = checkpoint.tree(manifest.SHARED, "dense")
+    loaded = _Loaded(*(checkpoint.tree(manifest.SHARED, name) for name in ("extra", "dense")))
     trained = {name: None for name in contents["tables"] if not job.holds_read_only_source(name)}
     check_names("tables", job.tables, trained)
-    job.check_dense(dense)
-    loaded = _Loaded(checkpoint.tree(manifest.SHARED, "extra"), dense)
+    dense.check(job, loaded.dense)
 
     skipped = dict(enumerate(contents["optimizers"]))
     for optimizer in job.optimizers:

@@ -103,6 +103,9 @@ def commit(folder: Path, chain: list[Save]) -> None:
                     "one folder on a shared file system"
                 )
         files.sync_folder(folder / chain[-1].name)
+        files.sync_folder(folder)
+        if not (folder / FILE_NAME).exists():
+            files.sync_parents(folder)
         with (folder / _PARTIAL).open("w") as file:
             file.write(text)
             file.flush()

@@ -16,9 +16,10 @@ from torch.optim import Optimizer
 
 from keyrow import signals
 from keyrow.arguments import flag
-from keyrow.checkpoint import manifest, trees
-from keyrow.checkpoint.job import Job, random_state
+from keyrow.checkpoint import dense, manifest, trees
+from keyrow.checkpoint.job import Job
 from keyrow.checkpoint.manifest import Save
+from keyrow.checkpoint.random_state import random_state
 from keyrow.checkpoint.verifying import damage_in
 from keyrow.data.loader import Loader
 from keyrow.errors import InvalidValueError, KeyrowError
@@ -64,6 +65,7 @@ def save(
     def collect() -> None:
         job.refuse_pending()
         job.refuse_static_shards()
+        dense.refuse_unloadable(job)
         _refuse_clashing_names(job.tables)
         if team.rank == 0:
             shared.update(_shared_tensors(job, extra))
@@ -103,7 +105,7 @@ def _shared_tensors(job: Job, extra: Any) -> dict[str, Tensor]:
         "optimizers": [job.describe(optimizer) for optimizer in job.optimizers],
         "loader": None if job.loader is None else job.loader.state_dict(),
     }
-    parts = {"contents": contents, "dense": job.dense(), "extra": extra}
+    parts = {"contents": contents, "dense": dense.state_of(job), "extra": extra}
     parts |= {f"optimizer{n}": each.state_dict() for n, each in enumerate(job.optimizers)}
     return {k: v for name, tree in parts.items() for k, v in trees.flatten(tree, name).items()}
 

@@ -9,8 +9,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -20,8 +18,8 @@ from torch import Tensor
 from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.tables.tensorfile import DTYPE_CODES, TensorReader
 
-# In brackets of JSON, each of which takes one of Python's 1,000 frames to parse.
-_MAX_DEPTH = 900
+# Well within what Python parses, however deep in its stack the loading happens.
+_MAX_DEPTH, _MAX_INT_BITS = 100, 14_000
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _COUNTERS = "counters:{}"
 
@@ -29,10 +27,7 @@ _COUNTERS = "counters:{}"
 def flatten(tree: Any, name: str) -> dict[str, Tensor]:
     """A tree's tensors, named by their paths, and its JSON as the bytes of the tensor `name`."""
     encoder = _Encoder(name)
-    try:
-        text = json.dumps(encoder.encode(tree, name, 0), separators=(",", ":")).encode()
-    except RecursionError:
-        raise InvalidValueError(f"{name} is nested too deeply to be saved") from None
+    text = json.dumps(encoder.encode(tree, name, 0), separators=(",", ":")).encode()
     flat = {name: torch.from_numpy(np.frombuffer(text, np.uint8).copy()), **encoder.tensors}
     if encoder.counters:
         flat[_COUNTERS.format(name)] = torch.tensor(encoder.counters, device="cpu")
@@ -41,15 +36,6 @@ def flatten(tree: Any, name: str) -> dict[str, Tensor]:
 
 def read(reader: TensorReader, name: str) -> Any:
     """The tree that was flattened under `name`, with its tensors on the CPU."""
-    try:
-        return _decode(reader, name)
-    except RecursionError:
-        # The caller may be deeper in its stack than the saver was. A thread starts a new one.
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(_decode, reader, name).result()
-
-
-def _decode(reader: TensorReader, name: str) -> Any:
     listed, numbers = _COUNTERS.format(name), itertools.count()
     counters = set(reader.read(listed).tolist() if listed in reader.entries else ())
     makers = {
@@ -64,9 +50,7 @@ def _decode(reader: TensorReader, name: str) -> Any:
         [(tag, contents)] = tagged.items()
         return makers[tag](contents)  # type: ignore[operator]
 
-    text = reader.read(name).numpy().tobytes()
-    # `int` has a limit on digits, which the saver may have lifted.
-    return json.loads(text, object_hook=untag, parse_int=lambda digits: int(Decimal(digits)))
+    return json.loads(reader.read(name).numpy().tobytes(), object_hook=untag)
 
 
 class _Encoder:
@@ -90,10 +74,9 @@ class _Encoder:
             raise InvalidValueError(f"{path} contains itself, so it cannot be saved")
         self._ancestors.add(id(value))
         if isinstance(value, Mapping):
-            encoded: Any = {"dict": self._pairs(value, path, depth + 3)}
+            encoded: Any = {"dict": self._pairs(value, path, depth + 1)}
         else:
-            depth += 1 if isinstance(value, list) else 2
-            items = [self.encode(item, f"{path}/{n}", depth) for n, item in enumerate(value)]
+            items = [self.encode(item, f"{path}/{n}", depth + 1) for n, item in enumerate(value)]
             encoded = items if isinstance(value, list) else {"tuple": items}
         self._ancestors.remove(id(value))
         return encoded
@@ -142,10 +125,9 @@ def _scalar(value: Any, path: str) -> Any:
         value = float.__float__(value)
         return value if math.isfinite(value) else {"float": repr(value)}
     if isinstance(value, int):
-        try:
-            return int(int.__repr__(value))
-        except ValueError:
-            raise InvalidValueError(f"{path} has too many digits; save it as hex()") from None
+        if value.bit_length() > _MAX_INT_BITS:
+            raise InvalidValueError(f"{path} has too many digits; save it as hex()")
+        return int.__index__(value)
     if isinstance(value, str):
         if _SURROGATE_PAIR.search(value):
             raise InvalidValueError(

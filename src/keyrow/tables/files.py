@@ -37,15 +37,24 @@ def storage_errors(verb: str, path: Path) -> Iterator[None]:
 
 
 def make_folder(folder: Path) -> bool:
-    """Make a folder and its parents durably; false if it was there."""
+    """Make a folder and its parents, not yet synced; false if it was there."""
     if folder.is_dir():
         return False
     if folder.exists():
         raise StorageError(f"{folder} is a file, and a folder is needed; choose another path")
     make_folder(folder.parent)
     folder.mkdir(exist_ok=True)
-    sync_folder(folder.parent)
     return True
+
+
+def sync_parents(folder: Path) -> None:
+    """Make the way to a folder survive a power cut. Whoever made it may not have synced it."""
+    folder = folder.resolve()
+    while not folder.is_mount():
+        folder = folder.parent
+        # A folder that we may only pass through cannot be opened, and is not one that we made.
+        with contextlib.suppress(PermissionError):
+            sync_folder(folder)
 
 
 def sync_folder(folder: Path) -> None:

@@ -172,6 +172,8 @@ class MappedTableBuilder:
             for piece in _replay(spool, np.uint8, _PIECE_BYTES):
                 writer.append(name, torch.from_numpy(piece))
         writer.finish()
+        if not (self._folder / FILE_NAME).exists():
+            files.sync_parents(self._folder)
         os.replace(writer.path, self._folder / FILE_NAME)
         files.sync_folder(self._folder)
 

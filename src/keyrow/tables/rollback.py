@@ -45,7 +45,7 @@ class all_or_nothing:
             try:
                 _restore(storage, *savepoint)
             except Exception as error:
-                storage.index = _LostIndex(repr(error))  # type: ignore[assignment]
+                storage.index = _LostIndex(repr(error))
 
 
 def _restore(
