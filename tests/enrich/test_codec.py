@@ -21,16 +21,18 @@ def decoded(value, dim, format, dtype=torch.float32, index=None):
 
 
 @pytest.mark.parametrize(
-    ("row", "dtype", "spelled"),
+    ("format", "row", "dtype", "spelled"),
     [
-        ([1.0, 2.0], torch.float32, "19 2D 3F800000 40000000 00"),
-        ([1, -1, 300], torch.int64, "19 36 02 01 D8 04 00"),
+        ("thrift", [1.0, 2.0], torch.float32, "19 2D 3F800000 40000000 00"),
+        ("thrift", [1, -1, 300], torch.int64, "19 36 02 01 D8 04 00"),
+        ("apache_thrift", [1.0, 2.0], torch.float32, "19 27 000000000000F03F 0000000000000040 00"),
+        ("apache_thrift", [1, -1, 300], torch.int64, "19 36 02 01 D8 04 00"),
     ],
 )
-def test_thrift_is_spelled_as_documented(row, dtype, spelled):
-    payload = kr.Payload(len(row), dtype=dtype, format="thrift")
+def test_thrift_is_spelled_as_documented(format, row, dtype, spelled):
+    payload = kr.Payload(len(row), dtype=dtype, format=format)
     assert encode(torch.tensor([row], dtype=dtype).numpy(), payload) == [bytes.fromhex(spelled)]
-    assert decoded(bytes.fromhex(spelled), len(row), "thrift", dtype) == row
+    assert decoded(bytes.fromhex(spelled), len(row), format, dtype) == row
 
 
 def test_thrift_takes_doubles_and_passes_over_other_fields():

@@ -150,7 +150,7 @@ def test_a_refused_publish_writes_nothing(row, payload, message):
 
 def test_version_1_of_the_sqlite_store_and_of_each_format_still_reads(tmp_path):
     path = shutil.copy(Path(__file__).parents[1] / "fixtures/store-v1.sqlite", tmp_path)
-    for format in kr.PayloadFormat:
+    for format in "raw", "json", "thrift":
         store, payload = (
             kr.SqliteStore(path, key="item:{id}"),
             kr.Payload(2, format=format, field=format),

@@ -17,7 +17,9 @@ def push(
     table: common.TableName = None,
     key: Annotated[str, typer.Option(help="The template of a row's key.")] = "{id}",
     field: Annotated[str | None, typer.Option(help="The field of each key's hash.")] = None,
-    encoding: Annotated[str, typer.Option("--format", help="raw, json or thrift.")] = "raw",
+    encoding: Annotated[
+        str, typer.Option("--format", help="raw, json, thrift (fbthrift) or apache_thrift.")
+    ] = "raw",
     half: Annotated[bool, typer.Option("--float16", help="Write floats as float16.")] = False,
     cluster: Annotated[
         bool, typer.Option("--cluster", help="The URL is a cluster's node.")

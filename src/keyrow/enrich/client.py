@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keyrow.enrich.codec import decode, numpy_dtype
+from keyrow.enrich.codec import advice, decode, numpy_dtype
 from keyrow.enrich.keys import Address, KeyTemplate
 from keyrow.enrich.payload import Payload
 from keyrow.enrich.policy import EnrichmentPolicy
@@ -83,6 +83,7 @@ class Client:
             if complaint is None and (own == MALFORMED).any():
                 first = int((own == MALFORMED).argmax())
                 complaint = f"the {len(values[first])} bytes at {spelled[first]!r} are no {payload}"
+                complaint += advice(bytes(values[first]), payload)
             blocks.append(rows)
             np.maximum(outcomes, own, out=outcomes)
         rows = blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1)

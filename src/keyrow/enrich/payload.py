@@ -20,7 +20,9 @@ class PayloadFormat(StrEnum):
     JSON = "json"
     """A number, or an array of numbers whose brackets are optional."""
     THRIFT = "thrift"
-    """A bare compact-protocol struct whose field 1 is a list of i64, float or double."""
+    """fbthrift's bare compact-protocol struct whose field 1 is a list of i64, float or double."""
+    APACHE_THRIFT = "apache_thrift"
+    """The same struct as Apache Thrift spells it: with little-endian doubles, and no floats."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Payload:
     Args:
         dim: How many numbers make the row.
         dtype: `torch.float32`, `torch.float16` or `torch.int64`.
-        format: `"raw"`, `"json"` or `"thrift"`.
+        format: `"raw"`, `"json"`, `"thrift"` (fbthrift) or `"apache_thrift"`.
         group: What fills `{group}` in the store's key template.
         field: The field that holds the value, where a key is a hash of several.
         index: Take `dim` numbers from this position of a longer list. Without it the list must
@@ -56,7 +58,7 @@ class Payload:
             )
         if self.format not in list(PayloadFormat):
             raise InvalidValueError(
-                f"format must be 'raw', 'json' or 'thrift', not {self.format!r}"
+                f"format must be 'raw', 'json', 'thrift' or 'apache_thrift', not {self.format!r}"
             )
         vars(self).update(
             dim=whole_number(self.dim, "dim", most=2**31),

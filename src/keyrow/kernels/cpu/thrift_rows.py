@@ -1,6 +1,7 @@
 """Parse Thrift compact-protocol structs whose field 1 is a list of numbers, one struct a row.
 
 Every step consumes at least one byte of input, so no length field decides how long a parse runs.
+Type 13 is a float to fbthrift, and a UUID to Apache Thrift. Doubles are read as big-endian.
 """
 
 import numpy as np
@@ -14,6 +15,7 @@ LONG_LIST = 15
 
 _BAD = -1
 _MAX_DEPTH = 32
+_UUID_BYTES = 16
 
 
 @inline
@@ -83,18 +85,20 @@ def _field_header(data: Bytes, at: int, end: int, previous: int) -> tuple[int, i
 
 
 @inline
-def _skip_scalar(data: Bytes, at: int, end: int, kind: int) -> int:
+def _skip_scalar(data: Bytes, at: int, end: int, kind: int, apache: bool) -> int:
     if I16 <= kind <= I64:
         return _varint(data, at, end)[1]
     if kind == BINARY:
         size, at = _size(data, at, end)
         return at + size
     width = 1 if TRUE <= kind <= BYTE else 4 if kind == FLOAT else 8 if kind == DOUBLE else 0
+    if apache and kind == FLOAT:
+        width = _UUID_BYTES
     return at + width if 0 < width <= end - at else _BAD
 
 
 @inline
-def _skip_field(data: Bytes, at: int, end: int, kind: int) -> int:
+def _skip_field(data: Bytes, at: int, end: int, kind: int, apache: bool) -> int:
     """The position after a field's value, however it nests."""
     # For each open container: the values left (-1 in a struct), and the two types in turn.
     left, kinds = on_stack(_MAX_DEPTH, np.int64), on_stack(_MAX_DEPTH, np.int64)
@@ -114,7 +118,7 @@ def _skip_field(data: Bytes, at: int, end: int, kind: int) -> int:
                 kinds[depth] = element << 4 | element
             depth += 1
         elif not (in_struct and kind in (TRUE, FALSE)):  # such a field is all header
-            at = _skip_scalar(data, at, end, kind)
+            at = _skip_scalar(data, at, end, kind, apache)
         while depth and at != _BAD:
             top = depth - 1
             in_struct = left[top] < 0
@@ -133,11 +137,12 @@ def _skip_field(data: Bytes, at: int, end: int, kind: int) -> int:
 
 @inline
 def _parse_list(
-    data: Bytes, at: int, end: int, first: int, dim: int, integers: bool, row: Int64s
+    data: Bytes, at: int, end: int, first: int, dim: int, integers: bool, apache: bool, row: Int64s
 ) -> tuple[int, int]:
     """Keep `dim` numbers from the `first` on. Gives the list's length and the position after."""
     kind, size, at = _list_header(data, at, end)
-    if at == _BAD or not (kind == I64 if integers else kind in (FLOAT, DOUBLE)):
+    has_floats = kind == DOUBLE or (kind == FLOAT and not apache)
+    if at == _BAD or not (kind == I64 if integers else has_floats):
         return 0, _BAD
     if integers:
         for position in range(size):
@@ -162,7 +167,7 @@ def _parse_list(
 
 @inline
 def _parse_struct(
-    data: Bytes, at: int, end: int, first: int, dim: int, integers: bool, row: Int64s
+    data: Bytes, at: int, end: int, first: int, dim: int, integers: bool, apache: bool, row: Int64s
 ) -> int:
     length, number = _BAD, 0
     while True:
@@ -170,9 +175,9 @@ def _parse_struct(
         if at == _BAD or kind == STOP:
             return length if at == end else _BAD
         if number == 1 and kind == LIST:
-            length, at = _parse_list(data, at, end, first, dim, integers, row)
+            length, at = _parse_list(data, at, end, first, dim, integers, apache, row)
         else:
-            at = _skip_field(data, at, end, kind)
+            at = _skip_field(data, at, end, kind, apache)
         if at == _BAD:
             return _BAD
 
@@ -188,8 +193,11 @@ def parse_thrift_rows(
     integers: bool,
     rows: Int64s,
     lengths: Int64s,
+    apache: bool,
 ) -> None:
     """Fill `rows`, int64 or float64, and give each list's length, or -1 if it is unparsable."""
     for n in range(start, stop):
         row = advance(rows, n * dim)
-        lengths[n] = _parse_struct(data, offsets[n], offsets[n + 1], first, dim, integers != 0, row)
+        lengths[n] = _parse_struct(
+            data, offsets[n], offsets[n + 1], first, dim, integers != 0, apache != 0, row
+        )
