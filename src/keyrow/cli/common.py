@@ -1,5 +1,6 @@
 """Options and output that several commands share."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -61,13 +62,18 @@ def refuse_unused(source: str, **options: Any) -> None:
 def store_at(url: str, key: str, cluster: bool = False) -> Any:
     """Redis for its URLs; SQLite for `sqlite:///file` or a plain path."""
     from keyrow.enrich import RedisStore, SqliteStore
+    from keyrow.enrich.store import may_hold_a_password
 
-    if "://" in url and not url.startswith("sqlite://"):
+    if ("://" in url or url.lower().startswith("unix:")) and not url.startswith("sqlite://"):
         return RedisStore(url, key=key, cluster=cluster)
-    if re.fullmatch(r"redis|valkey|[^/]*:[0-9]+(/[0-9]+)?", url):
+    path = url.removeprefix("sqlite://")
+    # A mistyped URL would become the name of a new file, and be printed with its password.
+    if re.fullmatch(r"redis|valkey|[^/]*:[0-9]+(/[0-9]+)?", url) or (
+        may_hold_a_password(path) and not os.path.exists(path)
+    ):
         raise InvalidValueError("write a server as redis://host:port, and such a file as ./NAME")
     refuse_unused("SQLite", cluster=cluster)
-    return SqliteStore(url.removeprefix("sqlite://"), key=key)
+    return SqliteStore(path, key=key)
 
 
 @contextmanager

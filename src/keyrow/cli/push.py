@@ -1,5 +1,6 @@
 """`keyrow push`: write a table to a store."""
 
+import os
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +14,7 @@ from keyrow.errors import InvalidValueError
 
 def push(
     source: Annotated[Path, typer.Argument(help="A mapped table or a checkpoint.")],
-    url: Annotated[str, typer.Argument(help="redis://... or rediss://..., or a SQLite file.")],
+    url: Annotated[str, typer.Argument(help="A Redis or Valkey URL, or a SQLite file.")],
     table: common.TableName = None,
     key: Annotated[str, typer.Option(help="The template of a row's key.")] = "{id}",
     field: Annotated[str | None, typer.Option(help="The field of each key's hash.")] = None,
@@ -30,7 +31,12 @@ def push(
 
     import keyrow as kr
     from keyrow.checkpoint.reading import SavedVectors
+    from keyrow.enrich.store import may_hold_a_password
 
+    if may_hold_a_password(str(source)) and not os.path.exists(source):
+        raise InvalidValueError(
+            "SOURCE looks like a URL; the table comes first, and then the store"
+        )
     if "{key}" in key:
         raise InvalidValueError("a table holds ids and not their original keys; use {id} in --key")
     with tempfile.TemporaryDirectory(prefix="keyrow-") as scratch:

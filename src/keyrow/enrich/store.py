@@ -1,6 +1,7 @@
 """The protocol of a store of bytes."""
 
 import re
+import traceback
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
@@ -13,6 +14,8 @@ from keyrow.errors import (
 )
 
 DEFAULT_TIMEOUT_S = 30.0
+# A password may hold any character, so each match runs as far as one could.
+_PASSWORD = re.compile(r"(?<=password=).+|(?<=://)(.*password=.*@.*|.+(?=@))", re.S | re.I)
 
 
 @runtime_checkable
@@ -52,15 +55,34 @@ class PartialAnswerError(StoreError):
         return type(self), (self.cause, self.values, self.failed)
 
 
+class PartialTimeoutError(PartialAnswerError, StoreTimeoutError):
+    """Some keys got no answer in time."""
+
+
 def store_error(store: object, error: Exception) -> Exception:
     """Whatever a store raised, as an error of keyrow's with no URL's password in it."""
     if isinstance(error, StoreError | StorageError):
         return error
-    text, secrets = re.subn(r"(?<=://)([^/@:\s]*):\S*@", r"\1:***@", str(error))
+    text = _PASSWORD.sub("***", str(error))
     kind = StoreTimeoutError if isinstance(error, TimeoutError) else StoreError
     wrapped = kind(f"the {type(store).__name__} raised {type(error).__name__}: {text}")
-    wrapped.__cause__ = None if secrets else error
+    wrapped.__cause__ = None if _shows_a_password(error, set()) else error
     return wrapped
+
+
+def may_hold_a_password(name: str) -> bool:
+    """Whether what was given as a file's name is rather a server's URL, perhaps a mistyped one."""
+    return bool(re.search(r"\A(?![./~]).*:.*@|\A[\w+-]+:/|[?&]\w*password=", name, re.S))
+
+
+def _shows_a_password(error: BaseException | None, seen: set[int]) -> bool:
+    if error is None or id(error) in seen:
+        return False
+    seen.add(id(error))
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    linked = error.__cause__, error.__context__, *members
+    texts = repr(error), *traceback.format_exception_only(error)
+    return any(map(_PASSWORD.search, texts)) or any(_shows_a_password(e, seen) for e in linked)
 
 
 def require_methods(store: object, *methods: str) -> None:
