@@ -1,31 +1,37 @@
 """Route commands over a Redis cluster, so that a node that is down costs only its own keys."""
 
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from redis import exceptions
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from keyrow.enrich.keys import key_bytes
-from keyrow.enrich.redis_node import Command, Exchange, Node, Url
+from keyrow.enrich.redis_link import Command
+from keyrow.enrich.redis_node import Exchange, HangUpError, Node
+from keyrow.enrich.redis_url import Url
 from keyrow.enrich.store import error_positions
 from keyrow.errors import StoreError, StoreTimeoutError
 
 _MAX_REDIRECTS = 4
 # Shorter than a cache's first backoff, so that each of its retries is a real attempt.
 _PROBE_INTERVAL_S = 0.04
+_FOR_A_PROXY = "For a proxy or a single server, leave out cluster=True."
 
 
 @dataclass(eq=False)
 class _Member:
     node: Node
     failure: StoreError | None = None
-    failed_at: float = 0.0
-    probing: threading.Lock = field(default_factory=threading.Lock)
+    # When it may be tried after a failure. Unlike a lock, Ctrl-C cannot leave this held.
+    next_probe: float = 0.0
+
+    def note_failure(self, error: StoreError) -> None:
+        self.failure = error.with_traceback(None)
+        self.next_probe = time.monotonic() + _PROBE_INTERVAL_S
 
 
 class Cluster:
@@ -94,7 +100,7 @@ class Cluster:
                 answers = [error] * len(plan[member])
                 self._outdated = True
                 if in_time:  # otherwise another node used up the time
-                    member.failure, member.failed_at = error.with_traceback(None), time.monotonic()
+                    member.note_failure(error)
             for position, answer in zip(plan[member], answers, strict=True):
                 replies[position] = answer
 
@@ -103,12 +109,13 @@ class Cluster:
         for member, in_time, exchange in started:
             receive(member, in_time, exchange)
         for member, failure in suspects.items():
-            rested = time.monotonic() >= member.failed_at + _PROBE_INTERVAL_S
-            if rested and member.probing.acquire(blocking=False):
+            if time.monotonic() >= (due := member.next_probe):
                 try:
+                    member.next_probe = deadline
                     receive(member, *send(member))
-                finally:
-                    member.probing.release()
+                except BaseException:
+                    member.next_probe = due
+                    raise
             else:
                 for position in plan[member]:
                     replies[position] = failure
@@ -137,14 +144,18 @@ class Cluster:
             try:
                 (ranges,) = member.node.run([("CLUSTER", "SLOTS")], deadline)
             except StoreError as error:
-                failure = member.failure = error.with_traceback(None)
-                member.failed_at = time.monotonic()
+                hung_up = isinstance(error, HangUpError)
+                failure = StoreError(f"{error}. {_FOR_A_PROXY}") if hung_up else error
+                member.note_failure(failure)
                 continue
             member.failure = None
-            if not isinstance(ranges, Exception):
+            if isinstance(ranges, list):
                 self._owners = self._owners_from(member, ranges)
                 return
-            failure = member.node.explain(ranges)
+            failure = StoreError(
+                f"{member.node.name} refused CLUSTER SLOTS: {self._url.scrub(str(ranges))}. "
+                f"{_FOR_A_PROXY}"
+            )
             if "cluster support disabled" in str(ranges):
                 failure = StoreError(f"{member.node.name} is no cluster; leave out cluster=True")
         if not self._owners:

@@ -1,84 +1,28 @@
 """Pipelines to one Redis server, each within a deadline.
 
 This uses redis-py's connections but not its clients, which retry and sleep on their own clock.
+Errors are raised outside of `except` blocks, since what they would be chained to may quote a
+password.
 """
 
+import logging
 import time
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
-import hiredis
-import redis
 from redis import exceptions
-from redis.connection import parse_url
 
-from keyrow.enrich.keys import key_bytes
-from keyrow.errors import InvalidTypeError, InvalidValueError, StoreError, StoreTimeoutError
+from keyrow.enrich.redis_link import Command, Link, pack
+from keyrow.enrich.redis_url import NO_SENTINEL, Url
+from keyrow.errors import StoreError, StoreTimeoutError
 
-# A command's name, its key, and any other arguments.
-Command = tuple[str | bytes, ...]
-
-_FORM = "url must look like redis://[[user]:password@]host[:port][/db], or rediss:// for TLS"
-_OWN_OPTIONS = ("decode_responses", "socket_timeout", "socket_connect_timeout", "retry_on_timeout")
-# A deadline that has passed still lets through what has already arrived.
-_LEAST_WAIT_S = 0.001
+_log = logging.getLogger("keyrow.enrich")
+# The ValueError is for a host's name that cannot be encoded.
+_FAILURES = (exceptions.RedisError, OSError, ValueError)
 
 
-class Url:
-    """The connection settings in a URL. No message of this class shows a secret."""
-
-    def __init__(self, url: str) -> None:
-        if not isinstance(url, str):
-            raise InvalidTypeError(f"url must be a string, not a {type(url).__name__}")
-        self.options: dict[str, Any] = {"protocol": 2, "socket_read_size": 1 << 16}
-        self.options |= _parse(url)
-        self.connection_class = self.options.pop("connection_class", redis.Connection)
-        for name in _OWN_OPTIONS:
-            if name in self.options:
-                raise InvalidValueError(
-                    f"take {name} out of the url: keyrow reads bytes, and takes its deadlines and "
-                    "retries from EnrichmentPolicy"
-                )
-        try:
-            unopened = self.connection_class(**self.options)
-        except (TypeError, ValueError, exceptions.RedisError) as error:
-            raise InvalidValueError(f"url has a bad option: {self.scrub(str(error))}") from None
-        self.scheme = urlsplit(url).scheme
-        self.endpoint = None if self.scheme == "unix" else (unopened.host, unopened.port)
-        self.database = unopened.db
-        # A cluster's nodes as last learnt, so that reconnecting does not depend on the first.
-        self.known_nodes: list[tuple[str, int] | None] = []
-
-    def describe(self, endpoint: tuple[str, int] | None) -> str:
-        if endpoint is None:
-            return f"unix://{self.options['path']}"
-        host, port = endpoint
-        host = f"[{host}]" if ":" in host else host
-        return f"{self.scheme}://{host}:{port}" + (f"/{self.database}" if self.database else "")
-
-    def scrub(self, text: str) -> str:
-        """A server that does not know AUTH quotes the password back."""
-        for name in ("password", "ssl_password"):
-            if secret := self.options.get(name):
-                text = text.replace(secret, "***")
-        return text
-
-
-def _parse(url: str) -> dict[str, Any]:
-    try:
-        parts, options = urlsplit(url), parse_url(url)
-    except ValueError:
-        parts = None
-    # A password with a raw "/", "?" or "#" would be read as host, port and path.
-    if (
-        parts is None
-        or parts.fragment
-        or "@" in parts.query.partition("=")[0]
-        or not (parts.scheme == "unix" or parts.path.strip("/") == "" or parts.path[1:].isdigit())
-    ):
-        raise InvalidValueError(f"{_FORM}. Percent-encode any special characters in the password.")
-    return options
+class HangUpError(StoreError):
+    """A server closed a new connection instead of answering, as proxies do to refuse a command."""
 
 
 class Node:
@@ -86,8 +30,8 @@ class Node:
 
     def __init__(self, url: Url, endpoint: tuple[str, int] | None, client_id: str | None) -> None:
         self.endpoint, self.name = endpoint, url.describe(endpoint)
-        self._url, self._client_id = url, client_id
-        self._idle: list[Any] = []
+        self._url, self._label = url, url.options.get("client_name", client_id)
+        self._idle: list[Link] = []
 
     def run(self, commands: Sequence[Command], deadline: float) -> list[Any]:
         """A reply for each command; a `ResponseError` for one that the server refused."""
@@ -95,106 +39,140 @@ class Node:
 
     def send(self, commands: Sequence[Command], deadline: float) -> "Exchange":
         try:
-            connection = self._idle.pop()
+            link = self._idle.pop()
         except IndexError:
-            connection = None
-        return Exchange(self, connection, commands, deadline)
+            link = None
+        return Exchange(self, link, commands, deadline)
 
     def close(self) -> None:
         idle, self._idle = self._idle, []
-        for connection in idle:
-            connection.disconnect()
+        for link in idle:
+            link.close()
 
-    def explain(self, error: Exception) -> StoreError:
-        """The error that a user sees for one of redis-py's."""
+    def explain(self, error: Exception, command: str | bytes | None = None) -> StoreError:
+        """The error that a user sees for one of redis-py's, perhaps in answer to `command`."""
+        if isinstance(error, StoreError):
+            return error
         reason = self._url.scrub(str(error))
         if isinstance(error, exceptions.TimeoutError | TimeoutError):
             return StoreTimeoutError(f"{self.name} did not answer in time")
         if isinstance(error, exceptions.AuthenticationError):
             if "password" in self._url.options:
-                return StoreError(f"{self.name} refused the user name or password: {reason}")
+                return StoreError(f"{self.name} refused the user name or password")
             return StoreError(f"{self.name} needs a password; give it as redis://:password@host")
         if isinstance(error, exceptions.AskError | exceptions.ClusterCrossSlotError):
             return StoreError(f"{self.name} is a node of a cluster; give RedisStore cluster=True")
         if isinstance(error, exceptions.ResponseError):
+            if "unknown command" in str(error):
+                reason = f"{reason.partition(', with args')[0]}. If it is a sentinel: {NO_SENTINEL}"
             return StoreError(f"{self.name} refused a request: {reason}")
+        # One with a status code is the server's own word, such as that it is still loading.
+        if command and isinstance(error, exceptions.ConnectionError) and not error.status_code:
+            return HangUpError(
+                f"cannot reach {self.name}: it hung up on {command!s}, as a proxy does that lacks "
+                f"the command ({reason})"
+            )
         return StoreError(f"cannot reach {self.name}: {reason}")
 
-    def _connect(self, deadline: float) -> Any:
-        options = dict(self._url.options)
-        if self.endpoint:
-            options["host"], options["port"] = self.endpoint
-        patience = _time_left(deadline)
-        connection = self._url.connection_class(
-            **options, socket_timeout=patience, socket_connect_timeout=patience
-        )
-        connection.connect()
-        if self._client_id and "client_name" not in options:
-            connection.send_command("CLIENT", "SETNAME", self._client_id)
-            # The name is only a label, so a user or a proxy that may not set it still gets rows.
-            _read(connection, 1)
-        return connection
+    def _explain_login(self, error: Exception) -> StoreError:
+        """Leaves out the server's words, which may quote the password, cut short or escaped."""
+        words = str(error).lower()
+        command = "HELLO" if self._url.options["protocol"] == 3 else "AUTH"
+        if "password" in self._url.options:
+            if "without any password" in words or "no password is set" in words:
+                return StoreError(f"{self.name} has no password; take it out of the url")
+            if "unknown command" in words:
+                return StoreError(f"{self.name} does not know the command {command}")
+            if "protected mode" in words:
+                return StoreError(f"{self.name} is in protected mode, and refuses other machines")
+            if isinstance(error, exceptions.ResponseError | exceptions.InvalidResponse):
+                return StoreError(f"{self.name} refused the user name or password, or {command}")
+        elif command == "HELLO" and isinstance(error, exceptions.ResponseError):
+            return StoreError(f"{self.name} refused HELLO; take protocol=3 out of the url: {error}")
+        return self.explain(error, command)
+
+    def _connect(self, deadline: float) -> tuple[Link, bool]:
+        """A new connection, and whether the server refused to name it."""
+        link = self._open(deadline)
+        if not (label := self._label):
+            return link, False
+        # The name is only a label. Half of the time is kept in case a proxy never answers.
+        try:
+            if link.ask(("CLIENT", "SETNAME", label), (time.monotonic() + deadline) / 2) == b"OK":
+                return link, False
+        except _FAILURES:
+            pass
+        link.close()  # a proxy may answer with an error, and hang up afterwards
+        return self._open(deadline), True
+
+    def _open(self, deadline: float) -> Link:
+        link, command = Link(self._url, self.endpoint), None
+        try:
+            link.open(deadline)
+            if not self._url.database:
+                return link
+            command = "SELECT"
+            reply = link.ask((command, str(self._url.database)), deadline)
+            if not isinstance(reply, Exception):
+                return link
+            failure = StoreError(f"{self.name} refused SELECT: {self._url.scrub(str(reply))}")
+        except _FAILURES as error:
+            logging_in = link.was_accepted and not command
+            failure = self._explain_login(error) if logging_in else self.explain(error, command)
+        link.close()
+        raise failure
+
+    def _stop_naming(self) -> None:
+        self._label = None
+        _log.info("%s does not take CLIENT SETNAME, so its connections have no name", self.name)
 
 
 class Exchange:
-    """Commands that have been sent. A cluster starts one on every node before it reads any."""
+    """Commands that have been sent. A cluster starts one on every node before it reads any.
+
+    The connection is out of the pool until its last reply is read. However an exchange ends, by
+    Ctrl-C too, no later one can be given its replies.
+    """
 
     def __init__(
-        self, node: Node, connection: Any, commands: Sequence[Command], deadline: float
+        self, node: Node, link: Link | None, commands: Sequence[Command], deadline: float
     ) -> None:
-        self._node, self._connection, self._deadline = node, connection, deadline
-        self._request, self._count = _pack(commands), len(commands)
-        self._reused = connection is not None
+        self._node, self._link, self._deadline = node, link, deadline
+        self._request, self._count, self._last = pack(commands), len(commands), commands[-1][0]
+        self._reused, self._name_was_refused = link is not None, False
         self._error: Exception | None = None
         self._send()
 
     def replies(self) -> list[Any]:
         """The replies, or a `StoreError`. A connection that failed is never used again."""
-        if self._error is None:
+        link, self._link = self._link, None
+        if link and self._error is None:
             try:
-                self._connection.update_current_socket_timeout(_time_left(self._deadline))
-                replies = _read(self._connection, self._count)
-            except (exceptions.RedisError, OSError) as error:
+                replies = link.read(self._count, self._deadline)
+            except _FAILURES as error:
                 self._error = error
+            except BaseException:
+                link.close()
+                raise
             else:
-                self._node._idle.append(self._connection)
+                if self._name_was_refused:  # only now is it sure that the server was not just down
+                    self._node._stop_naming()
+                self._node._idle.append(link)
                 return replies
-        if self._connection is not None:
-            self._connection.disconnect()
+        if link:
+            link.close()
         if self._reused and isinstance(self._error, exceptions.ConnectionError):
             # The server closed it while it lay idle. Every command here is safe to repeat.
-            self._connection, self._reused, self._error = None, False, None
+            self._reused, self._error = False, None
             self._send()
             return self.replies()
-        raise self._node.explain(self._error) from None
+        assert self._error
+        raise self._node.explain(self._error, self._last)
 
     def _send(self) -> None:
         try:
-            self._connection = self._connection or self._node._connect(self._deadline)
-            self._connection.update_current_socket_timeout(_time_left(self._deadline))
-            self._connection.send_packed_command([self._request], check_health=False)
-        except (exceptions.RedisError, OSError) as error:
+            if self._link is None:
+                self._link, self._name_was_refused = self._node._connect(self._deadline)
+            self._link.send(self._request, self._deadline)
+        except _FAILURES as error:
             self._error = error
-
-
-def _time_left(deadline: float) -> float:
-    return max(deadline - time.monotonic(), _LEAST_WAIT_S)
-
-
-def _pack(commands: Sequence[Command]) -> bytes:
-    try:
-        return b"".join(map(hiredis.pack_command, commands))  # type: ignore[arg-type]
-    except UnicodeEncodeError:
-        return _pack(
-            [tuple(key_bytes(a) if isinstance(a, str) else a for a in c) for c in commands]
-        )
-
-
-def _read(connection: Any, count: int) -> list[Any]:
-    replies, read = [], connection.read_response
-    for _ in range(count):
-        try:
-            replies.append(read())
-        except exceptions.ResponseError as error:
-            replies.append(error.with_traceback(None))
-    return replies

@@ -3,15 +3,28 @@
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from keyrow.enrich.keys import DEFAULT_TEMPLATE, KeyTemplate
-from keyrow.enrich.store import DEFAULT_TIMEOUT_S, PartialAnswerError, check_pairs, error_positions
-from keyrow.errors import InvalidTypeError, InvalidValueError, MissingDependencyError, StoreError
+from keyrow.enrich.store import (
+    DEFAULT_TIMEOUT_S,
+    PartialAnswerError,
+    PartialTimeoutError,
+    check_pairs,
+    error_positions,
+)
+from keyrow.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    MissingDependencyError,
+    StoreError,
+)
 
 if TYPE_CHECKING:
     from keyrow.enrich.redis_cluster import Cluster
-    from keyrow.enrich.redis_node import Command, Node
+    from keyrow.enrich.redis_link import Command
+    from keyrow.enrich.redis_node import Node
 
 
 class RedisStore:
@@ -19,13 +32,17 @@ class RedisStore:
 
     Args:
         url: `redis://[[user]:password@]host[:port][/db]`, `rediss://...` for TLS, or
-            `unix:///path`. The query takes redis-py's options, such as `?ssl_ca_certs=ca.pem`.
+            `unix:///path`; `valkey://` and `valkeys://` mean the same as the first two. The query
+            takes redis-py's options, such as `?ssl_ca_certs=ca.pem`.
         key: The template of a row's key, with `{id}` or `{key}`, and perhaps `{group}`.
         cluster: Whether `url` is a node of a cluster, from which the others are learnt.
     """
 
+    _takes_exists = True
+
     def __init__(self, url: str, *, key: str = DEFAULT_TEMPLATE, cluster: bool = False) -> None:
         try:
+            # By way of the module that needs both libraries.
             from keyrow.enrich.redis_node import Url
         except ImportError as error:
             raise MissingDependencyError(
@@ -58,12 +75,7 @@ class RedisStore:
         if self._is_cluster:  # where one MGET cannot span slots
             return self._run([("GET", key) for key in keys], deadline)
         (values,) = self._run([("MGET", *keys)], deadline)
-        # MGET answers nil for a key of another type too, which must not pass for absence.
-        if not all(values):
-            nil = [key for key, value in zip(keys, values, strict=True) if value is None]
-            if nil and self._run([("EXISTS", *nil)], deadline) != [0]:
-                return self._run([("GET", key) for key in keys], deadline)
-        return values
+        return values if all(values) else self._check_absences(keys, values, deadline)
 
     def put(
         self,
@@ -122,6 +134,22 @@ class RedisStore:
             connected = self._connected = os.getpid(), server
         return connected[1]
 
+    def _check_absences(self, keys: list[str], values: list[Any], deadline: float) -> list[Any]:
+        """MGET answers nil for a key of another type too, which must not pass for absence."""
+        nil = [key for key, value in zip(keys, values, strict=True) if value is None]
+        if not nil:
+            return values
+        answer = None
+        # EXISTS is a shortcut, which not every proxy or ACL allows.
+        if self._takes_exists:
+            with suppress(StoreError):
+                answer = self._run([("EXISTS", *nil)], deadline)
+        if answer == [0]:
+            return values
+        values = self._run([("GET", key) for key in keys], deadline)
+        self._takes_exists = answer is not None
+        return values
+
     def _write(self, commands: "list[Command]", field: str | None, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
         if not commands:
@@ -147,10 +175,13 @@ class RedisStore:
             error = server.explain(error)
             if len(failed) == len(replies):
                 raise error
-        raise PartialAnswerError(error, replies, failed)
+        partial = PartialTimeoutError if isinstance(error, TimeoutError) else PartialAnswerError
+        raise partial(error, replies, failed)
 
     def _wrong_type(self, key: str | bytes, field: str | None, deadline: float) -> StoreError:
-        (kind,) = self._server().run([("TYPE", key)], deadline)
+        kind = None
+        with suppress(StoreError):  # the fault is known, also if a proxy hangs up on TYPE
+            (kind,) = self._server().run([("TYPE", key)], deadline)
         holds = f"a {kind.decode()}" if isinstance(kind, bytes) else "something else"
         wanted = "without a field reads a string" if field is None else "with a field reads a hash"
         return StoreError(
