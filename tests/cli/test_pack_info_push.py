@@ -148,3 +148,37 @@ def test_push_to_sqlite_and_redis(keyrow, tmp_path, servers):
         "push", tmp_path / "mapped", server.url.removeprefix("redis://")
     )
     assert "cannot reach" in keyrow("push", tmp_path / "mapped", server.url)
+
+
+def test_push_takes_valkey_and_apache_thrift(keyrow, tmp_path, servers):
+    table_of(ROWS).export(tmp_path / "mapped")
+    with servers.Server("--unixsocket", "a.sock", password="s3cr@t") as server:
+        for url in (
+            f"valkey://:s3cr%40t@127.0.0.1:{server.port}",
+            f"unix:{server.client.config_get('dir')['dir']}/a.sock?password=s3cr@t",
+        ):
+            printed = keyrow("push", tmp_path / "mapped", url, "--format", "apache_thrift")
+            assert "format='apache_thrift'" in printed
+            assert "s3cr" not in printed
+            assert server.client.getdel("7") == b"\x19\x27" + np.float64(ROWS[7]).tobytes() + b"\0"
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis:/:s3cr@127.0.0.1",
+        "redis//:s3cr@127.0.0.1",
+        ":s3cr@127.0.0.1",
+        "me:s3/cr@127.0.0.1:1",
+        "127.0.0.1?password=s3cr",
+        "sqlite://me:s3cr@127.0.0.1",
+        "unix://:s3/cr@/a.sock",
+    ],
+)
+def test_push_does_not_show_the_password_of_a_mistyped_url(keyrow, tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    table_of(ROWS).export("mapped")
+    for printed in keyrow("push", "mapped", url), keyrow("push", url, "mapped"):
+        assert printed.startswith("error: ")
+        assert "s3" not in printed
+    assert [path.name for path in tmp_path.iterdir()] == ["mapped"]

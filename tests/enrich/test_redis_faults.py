@@ -99,6 +99,9 @@ def test_tls(servers, tmp_path):
         assert kr.RedisStore(f"{url}?ssl_ca_certs={certificate}").fetch(["1"]) == [b"x"]
         with pytest.raises(OSError, match="certificate"):
             kr.RedisStore(url).fetch(["1"])
+        store = kr.RedisStore(f"valkeys://127.0.0.1:{port}?ssl_ca_certs={certificate}")
+        store.put(["2"], [large := bytes(range(256)) * 40_000])
+        assert store.fetch(["2"]) == [large]
 
 
 def test_a_key_of_the_wrong_type_is_named_and_kept(servers):
