@@ -1,4 +1,4 @@
-"""Crashes and full disks, for the tests of everything that keyrow stores."""
+"""Crashes, full disks, signals and lack of memory."""
 
 import contextlib
 import itertools
@@ -6,8 +6,14 @@ import multiprocessing
 import os
 import resource
 import signal
+import sys
+import threading
 
+import pytest
 import torch
+
+from keyrow.kernels.cpu.compiler import Kernel
+from keyrow.tables.memory import Column
 
 DISK_CALLS = ("mkdir", "pwrite", "fsync", "replace", "unlink", "rmdir")
 
@@ -45,6 +51,77 @@ def killed_at_call(number, work):
     child.join()
     assert child.exitcode in (0, -signal.SIGKILL)
     return child.exitcode != 0
+
+
+def signalled_at(moment, work, handler=signal.default_int_handler):
+    """Run `work` with a SIGINT at keyrow's moment number `moment`; false if it has fewer.
+
+    The moments are those at which Python handles signals: as a function starts, and after one in C.
+    """
+    moments, handled = itertools.count(), []
+
+    def watch(frame, event, _):
+        is_keyrow = frame.f_globals.get("__name__", "").startswith("keyrow.")
+        if is_keyrow and event in ("call", "c_return") and next(moments) == moment:
+            sys.setprofile(None)
+            handled.append(False)
+            signal.raise_signal(signal.SIGINT)
+
+    def handle(*arguments):
+        handled[0] = True
+        handler(*arguments)
+
+    # Only Python's own handler may give up a save, so it is not wrapped.
+    installed = handler if handler is signal.default_int_handler else handle
+    before = signal.signal(signal.SIGINT, installed)
+    # Python only prints a KeyboardInterrupt that falls in a finalizer.
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: handled.append(True)
+    try:
+        sys.setprofile(watch)
+        work()
+    except KeyboardInterrupt:
+        handled[0] = True
+    finally:
+        sys.setprofile(None)
+        sys.unraisablehook = hook
+        left = signal.signal(signal.SIGINT, before)
+    assert handled != [False], "the signal was never handled"
+    assert left is installed, "the handler was not put back"
+    return bool(handled)
+
+
+def at_every_moment(trial, step=1):
+    """Call `trial(0)`, `trial(step)` and so on, until one gives false."""
+    assert next(moment for moment in itertools.count(0, step) if not trial(moment)) > step
+
+
+def failed_at(number, work):
+    """Run `work` with a `MemoryError` at its launch or mapping `number`; false if it has fewer."""
+    calls = itertools.count()
+
+    def failing(method):
+        def wrapped(*args, **kwargs):
+            if next(calls) == number:
+                raise MemoryError("planted")
+            return method(*args, **kwargs)
+
+        return wrapped
+
+    with pytest.MonkeyPatch.context() as patch:
+        for kind, name in (Kernel, "launch"), (Column, "__init__"), (Column, "reserve"):
+            patch.setattr(kind, name, failing(getattr(kind, name)))
+        try:
+            work()
+        except MemoryError:
+            return True
+    return False
+
+
+def finishes(work, patience_s=60):
+    """Whether `work` ends in another thread while this one waits."""
+    done = threading.Event()
+    threading.Thread(target=lambda: (work(), done.set()), daemon=True).start()
+    return done.wait(patience_s)
 
 
 @contextlib.contextmanager

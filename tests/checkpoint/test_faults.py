@@ -7,11 +7,13 @@ import os
 import random
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 import keyrow as kr
+from keyrow.checkpoint import verifying
 from tests.checkpoint.jobs import Job
 from tests.faults import file_size_limit, flip_byte, killed_at_call, start_child
 from tests.reference import contents, table_of
@@ -131,3 +133,64 @@ def test_a_save_leaves_other_files_alone_and_replaces_a_damaged_checkpoint(chain
     (foreign := tmp_path_factory.mktemp("site") / "manifest.json").write_text('{"name": "app"}')
     with pytest.raises(OSError, match="belongs to something else"):
         Job().save(foreign.parent)
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:100])
+
+
+@pytest.mark.parametrize("damage", [cut_short, Path.unlink, lambda path: flip_byte(path, -1)])
+@pytest.mark.parametrize("file", range(4))
+@pytest.mark.parametrize("was_verified", [False, True])
+def test_an_increment_never_builds_on_damage(tmp_path, damage, file, was_verified, monkeypatch):
+    job = Job().train(1).save(tmp_path).train(1).save(tmp_path, incremental=True)
+    if was_verified:
+        monkeypatch.setattr(verifying, "_COARSEST_CLOCK_NS", 0)
+        job.save(tmp_path, incremental=True)
+        time.sleep(0.02)  # a tick of the file system's clock
+    damage(path := sorted(tmp_path.glob("*/*.safetensors"))[file])
+    with pytest.warns(match=f"all rows are saved.*{path.parent.name}/{path.name}"):
+        job.train(1).save(tmp_path, incremental=True)
+    assert (Job().load(tmp_path).state(), len(list(tmp_path.glob("save-*")))) == (job.state(), 1)
+
+
+def bytes_read_by(work, monkeypatch):
+    counts, preadv = [], os.preadv
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "preadv", lambda *a: counts.append(preadv(*a)) or counts[-1])
+        work()
+    return sum(counts)
+
+
+def test_increments_verify_an_untouched_file_only_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(verifying, "_COARSEST_CLOCK_NS", 0)
+    table = kr.Table(100)
+    table(torch.arange(10_000))
+    kr.save(tmp_path, table)
+    first, second = (
+        bytes_read_by(lambda: kr.save(tmp_path, table, incremental=True), monkeypatch)
+        for _ in range(2)
+    )
+    assert first > 4_000_000 > 20 * second
+
+
+def test_a_load_reads_each_file_about_once_however_many_tables_there_are(tmp_path, monkeypatch):
+    model = torch.nn.ModuleList(table_of({n: n}, capacity=1) for n in range(60))
+    kr.save(tmp_path, model)
+    kr.save(tmp_path, model, incremental=True)
+    size = sum(path.stat().st_size for path in tmp_path.glob("*/*"))
+    assert bytes_read_by(lambda: kr.load(tmp_path, model), monkeypatch) < 2 * size
+    assert [contents(table) for table in model] == [{n: [n]} for n in range(60)]
+
+
+@pytest.mark.parametrize("name", ["a/slots", "a/field/rows", "a/side/free"])
+def test_table_names_that_a_file_could_not_tell_apart_are_refused(tmp_path, name):
+    with pytest.raises(kr.KeyrowError, match="rename it"):
+        kr.save(tmp_path, torch.nn.ModuleDict({"a": kr.Table(1), name: kr.Table(1)}))
+
+
+def test_more_names_than_a_header_holds_are_refused_and_the_checkpoint_stays(tmp_path):
+    kr.save(tmp_path, table := table_of({1: 1}), extra="old")
+    with pytest.raises(kr.KeyrowError, match="more than a safetensors header holds"):
+        kr.save(tmp_path, table, extra={"x" * 1_000_000: list(torch.ones(51))})
+    assert loaded(tmp_path)[1] == "old"

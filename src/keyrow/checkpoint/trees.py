@@ -19,7 +19,7 @@ from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.tables.tensorfile import DTYPE_CODES, TensorReader
 
 # Well within what Python parses, however deep in its stack the loading happens.
-_MAX_DEPTH, _MAX_INT_BITS = 100, 14_000
+_MAX_DEPTH, _LONGEST_INT = 100, 10**4300 - 1
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _COUNTERS = "counters:{}"
 
@@ -125,7 +125,7 @@ def _scalar(value: Any, path: str) -> Any:
         value = float.__float__(value)
         return value if math.isfinite(value) else {"float": repr(value)}
     if isinstance(value, int):
-        if value.bit_length() > _MAX_INT_BITS:
+        if abs(value) > _LONGEST_INT:
             raise InvalidValueError(f"{path} has too many digits; save it as hex()")
         return int.__index__(value)
     if isinstance(value, str):

@@ -118,7 +118,9 @@ class _Publication:
             getattr(self._store, method)(*given, DEFAULT_TIMEOUT_S)
         except Exception as error:
             failure = store_error(self._store, error)
-            raise failure from failure.__cause__
+        else:
+            return
+        raise failure  # out here, so that the store's own error, with any password, is no context
 
     def _batches(self, ids: np.ndarray) -> Iterator[np.ndarray]:
         step = max(min(_ROWS_A_REQUEST, _NUMBERS_A_REQUEST // self._source.dim), 1)

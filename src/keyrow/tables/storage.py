@@ -109,8 +109,8 @@ class Storage:
 
     def write(self, ids: np.ndarray, rows: torch.Tensor) -> np.ndarray:
         """Set rows, evicting others to make room, and give their slots."""
+        self.check_fit(ids)
         slots = self.index.find(ids)
-        self._check_fit(ids, slots)
         missing, self.revision = int(np.count_nonzero(slots < 0)), object()
         with all_or_nothing([(self, missing)]):
             place_all([Placement(self, ids, slots, missing)], pin=False)
@@ -139,10 +139,12 @@ class Storage:
         if self.changes:
             self.changes.log_removal(self.index.ids_at(erased), len(self))
 
-    def _check_fit(self, ids: np.ndarray, slots: np.ndarray) -> None:
+    def check_fit(self, ids: np.ndarray) -> None:
+        """Refuse a write of more ids than can stay."""
         eviction = self.eviction
         if eviction is None or len(ids) + eviction.pinned <= eviction.capacity:
             return
+        slots = self.index.find(ids)
         others_pinned = eviction.pinned - eviction.count_pinned(np.unique(slots[slots >= 0]))
         if (count := len(np.unique(ids))) + others_pinned > eviction.capacity:
             held = f", {others_pinned:,} of them in use until the next step" * (others_pinned > 0)

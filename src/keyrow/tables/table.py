@@ -157,9 +157,10 @@ class Table(nn.Module):
             )
         self._refuse_change_if_shared()
         with access.changing([self]):
-            self._storage.write(flat.numpy(), rows)
             if self._admission:
+                self._storage.check_fit(flat.numpy())
                 self._admission.room.remove(flat.numpy())
+            self._storage.write(flat.numpy(), rows)
 
     def remove(self, ids: Tensor) -> int:
         """Drop the rows of `ids` with their optimizer state, and count those that were there."""
