@@ -64,7 +64,7 @@ def test_dcp_keeps_every_shard_and_they_load_on_any_number_of_ranks(tmp_path, si
 def load_own_shard(states, spelling):
     own = states[dist.get_rank()]
     if spelling == "0.1":
-        own = {key.replace(f"shard_{dist.get_rank()}_of_2.", ""): own[key] for key in own}
+        own = {key: own[key] for key in own if "shard_" not in key}
     return len(second_half(own))
 
 

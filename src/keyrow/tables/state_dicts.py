@@ -1,7 +1,8 @@
 """A table's entries in a `state_dict` or a pickle: its header, fields and sides, as tensors.
 
-A shard's entries lie under a name that says which shard it is. Tools that gather the ranks' state
-take equal names for replicas, and keep only one.
+Tools that gather the ranks' state take equal names for replicas, and keep only one. So a shard has
+its entries a second time, under names that say which shard it is. The plain names stay for the
+programs that read them.
 """
 
 import json
@@ -43,28 +44,29 @@ def entries_of(table: "Table") -> dict[str, Tensor]:
         return entries
     warnings.warn(
         "the state_dict() of a sharded table holds only this rank's rows. Saving it from rank 0 "
-        f"alone, as Lightning's ModelCheckpoint does, loses the others'; {_WAY_OUT}.",
+        f"alone, as Lightning's ModelCheckpoint does, loses the others'. {_WAY_OUT}.",
         stacklevel=1,
     )
     prefix = _SHARD.format(*_place_of(table))
-    return {prefix + name: tensor for name, tensor in entries.items()}
+    # Copies, since safetensors refuses tensors that share memory.
+    return entries | {prefix + name: tensor.clone() for name, tensor in entries.items()}
 
 
 def holds_a_table(entries: Mapping[str, Tensor]) -> bool:
     """Whether there is a header among the entries, of a whole table or of a shard."""
-    return HEADER in entries or any(map(_SHARD_HEADER.fullmatch, entries))
+    return HEADER in entries or bool(_shards_in(entries))
 
 
 def load(table: "Table", entries: Mapping[str, Tensor]) -> None:
     """Replace a table's contents with what `entries_of` gave for it, or for all shards of one."""
-    own = _SHARD.format(*_place_of(table))
+    own, shards = _place_of(table), _shards_in(entries)
     try:
-        if own + HEADER in entries:
-            restoration = _restored(table, _Part(entries, own))
-        elif HEADER in entries:
+        if HEADER in entries and shards in ([], [own]):
             restoration = _restored(table, _Part(entries, ""))
+        elif own in shards:
+            restoration = _restored(table, _Part(entries, _SHARD.format(*own)))
         else:
-            restoration = dealt_anew(table, _all_shards(entries), *_place_of(table))
+            restoration = dealt_anew(table, _all_parts(entries, shards), *own)
     except KeyError as error:
         raise FormatError(f"its entry {error} is missing") from None
     except (json.JSONDecodeError, UnicodeDecodeError):
@@ -112,14 +114,17 @@ def _restored(table: "Table", part: _Part) -> Restoration:
     return restoration
 
 
-def _all_shards(entries: Mapping[str, Tensor]) -> list[_Part]:
+def _shards_in(entries: Mapping[str, Tensor]) -> list[tuple[int, int]]:
     matches = filter(None, map(_SHARD_HEADER.fullmatch, entries))
-    places = sorted((int(match[1]), int(match[2])) for match in matches)
+    return sorted((int(match[1]), int(match[2])) for match in matches)
+
+
+def _all_parts(entries: Mapping[str, Tensor], places: list[tuple[int, int]]) -> list[_Part]:
     if places != [(rank, len(places)) for rank in range(len(places))]:
         listed = ", ".join(f"rank {rank} of {size}" for rank, size in places[:4])
         raise InvalidValueError(
             f"it holds only some shards of a table ({listed}{', ...' * (len(places) > 4)}), so "
-            f"rows would be missing. Join the state_dicts of all ranks into one; or note that "
+            f"rows would be missing. Join the state_dicts of all ranks into one. "
             f"{_WAY_OUT}."
         )
     return [_Part(entries, _SHARD.format(*place)) for place in places]
