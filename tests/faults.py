@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from keyrow.kernels.cpu.compiler import Kernel
-from keyrow.tables.memory import Column
+from keyrow.storage.columns import Column
 
 DISK_CALLS = ("mkdir", "pwrite", "fsync", "replace", "unlink", "rmdir")
 

@@ -6,7 +6,11 @@ Names are imported on first use, so `import keyrow` costs nothing and starts not
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from keyrow.old_modules import keep_importable as _keep_importable
+
 __version__ = "0.1.0"
+
+_keep_importable()
 
 if _TYPE_CHECKING:
     from keyrow import errors as errors
@@ -14,6 +18,8 @@ if _TYPE_CHECKING:
     from keyrow import metrics as metrics
     from keyrow import ops as ops
     from keyrow import optim as optim
+    from keyrow.cache.cache import Cache as Cache
+    from keyrow.cache.policy import EnrichmentPolicy as EnrichmentPolicy
     from keyrow.checkpoint import load as load
     from keyrow.checkpoint import save as save
     from keyrow.data import Csv as Csv
@@ -27,44 +33,39 @@ if _TYPE_CHECKING:
     from keyrow.data import Loader as Loader
     from keyrow.embeddings import Embeddings as Embeddings
     from keyrow.embeddings import Feature as Feature
-    from keyrow.enrich import Cache as Cache
-    from keyrow.enrich import EnrichmentPolicy as EnrichmentPolicy
-    from keyrow.enrich import Payload as Payload
-    from keyrow.enrich import PayloadFormat as PayloadFormat
-    from keyrow.enrich import RedisStore as RedisStore
-    from keyrow.enrich import SqliteStore as SqliteStore
-    from keyrow.enrich import Store as Store
-    from keyrow.enrich import publish as publish
     from keyrow.errors import KeyrowError as KeyrowError
     from keyrow.ids import to_ids as to_ids
+    from keyrow.payloads.payload import Payload as Payload
+    from keyrow.payloads.payload import PayloadFormat as PayloadFormat
     from keyrow.ragged import Ragged as Ragged
     from keyrow.sharding import embedding_parallel_lookup as embedding_parallel_lookup
     from keyrow.sharding import shard as shard
+    from keyrow.sources.mapped import MappedTable as MappedTable
+    from keyrow.sources.source import Source as Source
+    from keyrow.stores.publishing import publish as publish
+    from keyrow.stores.redis_store import RedisStore as RedisStore
+    from keyrow.stores.sqlite_store import SqliteStore as SqliteStore
+    from keyrow.stores.store import Store as Store
     from keyrow.tables.initial import Normal as Normal
-    from keyrow.tables.mapped import MappedTable as MappedTable
-    from keyrow.tables.source import Source as Source
     from keyrow.tables.table import Table as Table
 
 _HOMES = {
     "errors": ["KeyrowError"],
     "ragged": ["Ragged"],
     "ids": ["to_ids"],
-    "tables.source": ["Source"],
+    "sources.source": ["Source"],
     "tables.initial": ["Normal"],
     "tables.table": ["Table"],
-    "tables.mapped": ["MappedTable"],
+    "sources.mapped": ["MappedTable"],
     "embeddings": ["Embeddings", "Feature"],
     "data": ["Csv", "Float", "FloatList", "Id", "IdList", "Int", "Join", "JoinFile", "Loader"],
-    "enrich": [
-        "Cache",
-        "EnrichmentPolicy",
-        "Payload",
-        "PayloadFormat",
-        "RedisStore",
-        "SqliteStore",
-        "Store",
-        "publish",
-    ],
+    "cache.cache": ["Cache"],
+    "cache.policy": ["EnrichmentPolicy"],
+    "payloads.payload": ["Payload", "PayloadFormat"],
+    "stores.store": ["Store"],
+    "stores.redis_store": ["RedisStore"],
+    "stores.sqlite_store": ["SqliteStore"],
+    "stores.publishing": ["publish"],
     "sharding": ["embedding_parallel_lookup", "shard"],
     "checkpoint": ["load", "save"],
 }

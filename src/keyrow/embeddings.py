@@ -22,9 +22,16 @@ from keyrow.pooling.bags import MODES, Bags, parse
 from keyrow.pooling.distinct import distinct_all
 from keyrow.pooling.jobs import Pooling
 from keyrow.ragged import Ragged
+from keyrow.sources.source import (
+    Source,
+    checked_rows,
+    examples_of,
+    keys_beside,
+    needs_keys,
+    without_missing,
+)
 from keyrow.tables.lookup import refuse_during_backward
 from keyrow.tables.pooled import Request, plan, pool
-from keyrow.tables.source import Source, checked_rows, examples_of, keys_beside, without_missing
 from keyrow.tables.table import Table
 
 __all__ = ["Embeddings", "Feature", "Vectors"]
@@ -273,7 +280,7 @@ class Embeddings(nn.Module):
         wait = not self.training if feature.wait is None else feature.wait
         read = source.read if wait else getattr(source, "lookup", source.read)
         options = {}
-        if getattr(source, "_needs_keys", False):
+        if needs_keys(source):
             column = name if feature.column is None else feature.column
             keys = _keys(batch, column, given)
             examples = examples_of(reverse, len(ids))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.ids import id_tensor
-from keyrow.sharding.team import Team
+from keyrow.sharding.rank_group import RankGroup
 
 __all__ = ["auc", "grouped_auc"]
 
@@ -37,15 +37,15 @@ def auc(scores: Samples, labels: Samples, *, group: "dist.ProcessGroup | None" =
     >>> auc([0.1, 0.4, 0.4, 0.8], [0, 1, 0, 1])
     0.875
     """
-    team = Team(group)
-    tally = _tally_on_all(scores, labels, None, team)
-    if team.size > 1:
-        probes = np.sort(np.concatenate(team.gather(_spread(tally.scores, _PROBES))))
-        borders = _spread(probes, team.size)[1:]
-        tally = _deal(tally, np.searchsorted(borders, tally.scores), team)
+    peers = RankGroup(group)
+    tally = _tally_on_all(scores, labels, None, peers)
+    if peers.size > 1:
+        probes = np.sort(np.concatenate(peers.gather(_spread(tally.scores, _PROBES))))
+        borders = _spread(probes, peers.size)[1:]
+        tally = _deal(tally, np.searchsorted(borders, tally.scores), peers)
     own = [int(column.sum()) for column in _by_session(tally)]
     half_wins = positives = negatives = 0
-    for its_half_wins, its_positives, its_negatives in team.gather(own):  # by rising score
+    for its_half_wins, its_positives, its_negatives in peers.gather(own):  # by rising score
         half_wins += its_half_wins + 2 * its_positives * negatives
         positives += its_positives
         negatives += its_negatives
@@ -65,17 +65,17 @@ def grouped_auc(
     """
     if sessions is None:
         raise InvalidTypeError("sessions must hold an id for each sample; auc takes none")
-    team = Team(group)
-    tally = _tally_on_all(scores, labels, sessions, team)
-    if team.size > 1:
+    peers = RankGroup(group)
+    tally = _tally_on_all(scores, labels, sessions, peers)
+    if peers.size > 1:
         # Multiplying spreads ids that share their low bits.
         mixed = tally.sessions.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
-        tally = _deal(tally, mixed.astype(np.int64) % team.size, team)
+        tally = _deal(tally, mixed.astype(np.int64) % peers.size, peers)
     columns = _by_session(tally)
     half_wins, positives, negatives = columns[:, columns[1:].all(axis=0)]
     sizes = positives + negatives
     own = float((half_wins / (2 * positives * negatives) * sizes).sum()), int(sizes.sum())
-    sums, weights = zip(*team.gather(own), strict=True)
+    sums, weights = zip(*peers.gather(own), strict=True)
     return math.fsum(sums) / sum(weights) if any(weights) else math.nan
 
 
@@ -118,10 +118,12 @@ def _spread(values: np.ndarray, count: int) -> np.ndarray:
     return values[np.arange(count) * len(values) // count] if len(values) else values
 
 
-def _tally_on_all(scores: Samples, labels: Samples, sessions: Samples | None, team: Team) -> _Tally:
+def _tally_on_all(
+    scores: Samples, labels: Samples, sessions: Samples | None, peers: RankGroup
+) -> _Tally:
     """This rank's tally. Bad input fails on every rank, so that none is left waiting."""
     own: list[_Tally] = []
-    team.agree(lambda: own.append(_tally(scores, labels, sessions)))
+    peers.agree(lambda: own.append(_tally(scores, labels, sessions)))
     return own[0]
 
 
@@ -156,13 +158,13 @@ def _numbers(values: Samples, name: str) -> np.ndarray:
     return array
 
 
-def _deal(tally: _Tally, owners: np.ndarray, team: Team) -> _Tally:
+def _deal(tally: _Tally, owners: np.ndarray, peers: RankGroup) -> _Tally:
     """Send each line of the tally to its owner, and merge what arrives."""
-    sent = np.bincount(owners, minlength=team.size).tolist()
-    received = [counts[team.rank] for counts in team.gather(sent)]
+    sent = np.bincount(owners, minlength=peers.size).tolist()
+    received = [counts[peers.rank] for counts in peers.gather(sent)]
     lines = np.stack([column.view(np.int64) for column in tally], axis=1)[np.argsort(owners)]
-    device = "cpu" if "cpu:" in dist.get_backend_config(team.group) else "cuda"
+    device = "cpu" if "cpu:" in dist.get_backend_config(peers.group) else "cuda"
     arrived = torch.empty(sum(received), len(tally), dtype=torch.int64, device=device)
-    dist.all_to_all_single(arrived, torch.from_numpy(lines).to(device), received, sent, team.group)
+    dist.all_to_all_single(arrived, torch.from_numpy(lines).to(device), received, sent, peers.group)
     sessions, scores, positives, negatives = arrived.cpu().numpy().T
     return _Tally(sessions, scores.view(np.float64), positives, negatives).merged()

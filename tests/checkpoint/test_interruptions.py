@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import keyrow as kr
-from keyrow.tables import files
+from keyrow.disk import durable
 from tests.checkpoint.jobs import Job
 from tests.faults import at_every_moment, finishes, signalled_at
 from tests.reference import contents, table_of
@@ -95,8 +95,8 @@ def test_ctrl_c_gives_up_a_save_that_writes_or_waits_for_the_folder(tmp_path, mo
     monkeypatch.setattr(os, "pwrite", lambda *a: signal.raise_signal(signal.SIGINT) or pwrite(*a))
     with pytest.raises(KeyboardInterrupt):
         kr.save(tmp_path, table)
-    monkeypatch.setattr(files.time, "sleep", lambda _: signal.raise_signal(signal.SIGINT))
-    with files.locked(tmp_path, shared=True), pytest.raises(KeyboardInterrupt):
+    monkeypatch.setattr(durable.time, "sleep", lambda _: signal.raise_signal(signal.SIGINT))
+    with durable.locked(tmp_path, shared=True), pytest.raises(KeyboardInterrupt):
         kr.save(tmp_path, table)
     assert sorted(tmp_path.rglob("*")) == before
 

@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import keyrow as kr
-from keyrow.tables.tensorfile import DTYPE_CODES
+from keyrow.disk.tensorfile import DTYPE_CODES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # of torch's rarer tensors
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import keyrow as kr
-from tests.enrich.stores import GatedStore
 from tests.reference import contents
+from tests.remote.stores import GatedStore
 
 pytestmark = [
     pytest.mark.triton,

@@ -12,7 +12,7 @@ import xxhash
 import keyrow as kr
 from keyrow.errors import FormatError
 from keyrow.kernels.cpu.xxh64 import Checksum
-from keyrow.tables.mapped_format import FILE_NAME
+from keyrow.sources.mapped_format import FILE_NAME
 from tests.faults import file_size_limit, killed_at_call
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "mapped-v1"

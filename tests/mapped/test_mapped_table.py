@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keyrow as kr
-from keyrow.tables import mapped_builder
+from keyrow.sources import mapped_builder
 
 EDGES = [0, -1, -2, -(2**63), 2**63 - 1, 2**53, 2**53 + 1]
 DTYPES = [torch.float32, torch.float16, torch.int8, torch.int64]

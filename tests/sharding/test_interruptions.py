@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import keyrow as kr
 from keyrow.errors import RankError, UsageError
-from keyrow.sharding import serving
+from keyrow.sharding import owner
 from tests import ranks
 from tests.faults import signalled_at
 from tests.reference import contents, table_of
@@ -25,9 +25,9 @@ def merged(shards):
 def signal_rank_0_at_each_moment():
     """Each step takes 1 from every row. Rank 0 makes a call again if it had not begun."""
     table = kr.shard(kr.Table(1, init=0))
-    optimizer, wire = kr.optim.SGD(table, lr=1), table._shard.router.wire
-    announce, begun = wire.announce, []
-    wire.announce = lambda *arguments: begun.append(True) or announce(*arguments)
+    optimizer, channel = kr.optim.SGD(table, lr=1), table._shard.router.channel
+    announce, begun = channel.announce, []
+    channel.announce = lambda *arguments: begun.append(True) or announce(*arguments)
 
     def interrupted(moment, call):
         begun.clear()
@@ -44,7 +44,7 @@ def signal_rank_0_at_each_moment():
         table(IDS).sum().backward()
         signalled += interrupted(moment, optimizer.step)
         dist.all_reduce(signalled)
-    del wire.announce
+    del channel.announce
     return steps, contents(table)
 
 
@@ -99,7 +99,7 @@ def fail_within_an_exchange(folder):
     table = kr.shard(kr.Table(1))
     table(IDS)
     if dist.get_rank() == 0:
-        serving.look_up = lambda *_: 1 / 0
+        owner.look_up = lambda *_: 1 / 0
     with contextlib.suppress(ZeroDivisionError):
         table(IDS)
     try:

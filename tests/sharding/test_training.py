@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import keyrow as kr
-from keyrow.sharding import asking
+from keyrow.sharding import requester
 from tests import ranks
 from tests.reference import EXTREME_IDS, OPTIMIZERS, POOLS, contents, table_of
 
@@ -108,13 +108,13 @@ def test_ranks_train_the_same_weights_as_one_process(size, optimizer, limits, fi
 
 def test_the_model_above_uses_every_style(monkeypatch):
     def noting(requests):
-        styles.update(ask.style for ask in asking.prepare(requests, 2)[0])
+        styles.update(ask.style for ask in requester.prepare(requests, 2)[0])
         return plan(requests)
 
     styles, plan = set(), kr.embeddings.plan
     monkeypatch.setattr(kr.embeddings, "plan", noting)
     Model()(range(0, SAMPLES, 2))
-    assert styles == set(asking.STYLES)
+    assert styles == set(requester.STYLES)
 
 
 def ids_of(rank, count, size=2):
@@ -269,12 +269,14 @@ def transport_when_rank_1_cannot_see_the_others(blind):
     ):
         table = kr.shard(kr.Table(2, seed=0), dist.new_group())
     rows = table(torch.arange(300_000))
-    return type(table._shard.router.wire._post).__name__, rows.equal(
+    return type(table._shard.router.channel._transport).__name__, rows.equal(
         kr.Table(2, seed=0)(torch.arange(300_000))
     )
 
 
-@pytest.mark.parametrize(("blind", "post"), [(False, "SharedPost"), (True, "GlooPost")])
+@pytest.mark.parametrize(
+    ("blind", "post"), [(False, "SharedMemoryTransport"), (True, "GlooTransport")]
+)
 def test_memory_is_shared_only_if_all_ranks_can(blind, post):
     assert ranks.run(2, transport_when_rank_1_cannot_see_the_others, blind) == [(post, True)] * 2
 

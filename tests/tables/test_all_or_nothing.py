@@ -10,7 +10,7 @@ import torch
 import keyrow as kr
 from keyrow.kernels.cpu import compiler
 from keyrow.kernels.cpu.pointers import Int64s
-from keyrow.tables.index import Index
+from keyrow.storage.index import Index
 from tests.faults import at_every_moment, failed_at, finishes, signalled_at, start_child
 from tests.reference import contents, table_of
 

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import keyrow as kr
-from tests.enrich.stores import DictStore
 from tests.reference import POOLS, assert_near, contents, pool_bags, table_of
+from tests.remote.stores import DictStore
 
 PRETRAINED = {7: [3.0, 4.0], 8: [1.0, -2.0]}
 IDS = torch.tensor([7, 8, 9, 8])

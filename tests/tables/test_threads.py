@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import keyrow as kr
-from keyrow.tables import access
+from keyrow.tables import claims
 from tests.faults import finishes
 from tests.reference import contents, table_of
 from tests.waiting import until
@@ -66,7 +66,7 @@ def test_a_source_that_fails_changes_no_table():
 
 
 def is_waiting():
-    return bool(access._waiting)
+    return bool(claims._waiting)
 
 
 @contextmanager

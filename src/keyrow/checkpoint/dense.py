@@ -8,20 +8,20 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from keyrow.checkpoint.job import Job, check_names
+from keyrow.checkpoint.job import TrainingJob, check_names
 from keyrow.errors import InvalidValueError, UsageError
 from keyrow.tables import snapshot
 
 State = Mapping[str, Any]
 
 
-def state_of(job: Job) -> dict[str, Any]:
+def state_of(job: TrainingJob) -> dict[str, Any]:
     """The model's `state_dict`, without tables and under plain names."""
     with _without_tables():
         return {job.plain(name): value for name, value in job.model.state_dict().items()}
 
 
-def refuse_unloadable(job: Job) -> None:
+def refuse_unloadable(job: TrainingJob) -> None:
     """`load_state_dict` fails on a module that has only one half of extra state."""
     for name, module in job.model.named_modules():
         gets, sets = _overrides(module, "get_extra_state"), _overrides(module, "set_extra_state")
@@ -32,7 +32,7 @@ def refuse_unloadable(job: Job) -> None:
             )
 
 
-def check(job: Job, saved: State) -> None:
+def check(job: TrainingJob, saved: State) -> None:
     """Refuse other names or shapes than the model's."""
     own = state_of(job)
     check_names("weights", own, saved)
@@ -47,7 +47,9 @@ def check(job: Job, saved: State) -> None:
             )
 
 
-def load(job: Job, saved: State, optimizer_states: list[dict[str, Any]], undo: ExitStack) -> None:
+def load(
+    job: TrainingJob, saved: State, optimizer_states: list[dict[str, Any]], undo: ExitStack
+) -> None:
     """Load the model and the optimizers. Closing `undo` puts back what they had.
 
     Torch runs the user's hooks meanwhile, and stops wherever one of them raises.
@@ -60,7 +62,7 @@ def load(job: Job, saved: State, optimizer_states: list[dict[str, Any]], undo: E
         _load_optimizer(job, optimizer, state, saved)
 
 
-def _load_model(job: Job, saved: State) -> None:
+def _load_model(job: TrainingJob, saved: State) -> None:
     with _without_tables():
         for own in filter(_is_expanded, job.model.state_dict(keep_vars=True).values()):
             own.data = own.data.contiguous()  # nothing can be copied into it otherwise
@@ -74,7 +76,9 @@ def _load_model(job: Job, saved: State) -> None:
             raise InvalidValueError(str(error)) from None
 
 
-def _load_optimizer(job: Job, optimizer: Optimizer, saved: dict[str, Any], dense: State) -> None:
+def _load_optimizer(
+    job: TrainingJob, optimizer: Optimizer, saved: dict[str, Any], dense: State
+) -> None:
     """Torch garbles strings in the state, and casts its tensors to their parameter's dtype."""
     optimizer.load_state_dict(saved)
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
@@ -106,12 +110,12 @@ def _copy_of(state: State) -> dict[str, Any]:
     }
 
 
-def _put_back(job: Job, before: State) -> None:
+def _put_back(job: TrainingJob, before: State) -> None:
     with suppress(Exception):  # the same hook may raise again, but only after all that came before
         _load_model(job, before)
 
 
-def _may_resize(job: Job, name: str) -> bool:
+def _may_resize(job: TrainingJob, name: str) -> bool:
     """Extra state has any shape, and so have the buffers of some modules, such as observers."""
     path, _, last = name.rpartition(".")
     module = job.part_at(path)

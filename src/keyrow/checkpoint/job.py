@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from keyrow.data.loader import Loader
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.optim.base import TableOptimizer
+from keyrow.sharding.rank_group import RankGroup
 from keyrow.sharding.static import is_shard
-from keyrow.sharding.team import Team
-from keyrow.tables.source import Source
+from keyrow.sources.source import Source
 from keyrow.tables.table import Table
 
 _WRAPPED_AS = {
@@ -25,7 +25,7 @@ _WRAPPED_AS = {
 }
 
 
-class Job:
+class TrainingJob:
     def __init__(self, model: nn.Module, optimizers: Any, loader: Loader | None) -> None:
         if not isinstance(model, nn.Module):
             raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}")
@@ -41,7 +41,7 @@ class Job:
             raise InvalidTypeError(f"loader must be a keyrow.Loader, not {type(loader).__name__}")
         modules = model.named_modules()
         self.tables = {self.plain(name): part for name, part in modules if isinstance(part, Table)}
-        self.team = Team.holding(self.tables.values()) or Team.of()
+        self.peers = RankGroup.holding(self.tables.values()) or RankGroup.of()
 
     def meet(self, purpose: str) -> None:
         """Refuse ranks that a signal or an exception has brought here from different calls."""

@@ -12,13 +12,14 @@ from torch.optim import Optimizer
 
 from keyrow import signals
 from keyrow.checkpoint import dense, manifest
-from keyrow.checkpoint.job import Job, check_names
+from keyrow.checkpoint.job import TrainingJob, check_names
 from keyrow.checkpoint.random_state import random_state, set_random_state
 from keyrow.checkpoint.reading import Checkpoint
 from keyrow.checkpoint.restoring import restore
 from keyrow.data.loader import Loader
+from keyrow.disk import durable
 from keyrow.errors import FormatError, InvalidValueError, StorageError
-from keyrow.tables import access, files
+from keyrow.tables import claims
 
 
 @dataclass
@@ -46,36 +47,36 @@ def load(
     an error that leaves everything as it was. With no finished checkpoint at `path`, that error is
     a `FileNotFoundError`. Ctrl-C leaves everything as it was too, or else takes effect at the end.
     """
-    job, loaded = Job(model, optimizers, loader), []
+    job, loaded = TrainingJob(model, optimizers, loader), []
 
     def read() -> str:
         job.refuse_pending()
-        with Checkpoint(files.local_path(path)) as checkpoint:
+        with Checkpoint(durable.local_path(path)) as checkpoint:
             loaded.append(_read(job, checkpoint))
-            checkpoint.verify(job.team.rank, job.team.size)
+            checkpoint.verify(job.peers.rank, job.peers.size)
         return checkpoint.chain[-1].name
 
     with signals.deferred():
         job.meet("load")
-        if len(set(job.team.agree(read))) > 1:
+        if len(set(job.peers.agree(read))) > 1:
             raise StorageError(f"the ranks see different checkpoints at {path}; they must share it")
-        with access.changing(job.tables.values()):
+        with claims.changing(job.tables.values()):
             with ExitStack() as undo:
-                job.team.agree(lambda: _load_what_may_fail(job, loaded[0], undo))
+                job.peers.agree(lambda: _load_what_may_fail(job, loaded[0], undo))
                 undo.pop_all()
             for swap in loaded[0].swaps:
                 swap()
     return loaded[0].extra
 
 
-def _load_what_may_fail(job: Job, loaded: _Loaded, undo: ExitStack) -> None:
+def _load_what_may_fail(job: TrainingJob, loaded: _Loaded, undo: ExitStack) -> None:
     dense.load(job, loaded.dense, loaded.optimizer_states, undo)
     if loaded.random is not None:
         undo.callback(set_random_state, random_state())
         set_random_state(loaded.random)
 
 
-def _read(job: Job, checkpoint: Checkpoint) -> _Loaded:
+def _read(job: TrainingJob, checkpoint: Checkpoint) -> _Loaded:
     contents, last = checkpoint.contents, checkpoint.chain[-1]
     loaded = _Loaded(*(checkpoint.tree(manifest.SHARED, name) for name in ("extra", "dense")))
     trained = {name: None for name in contents["tables"] if not job.holds_read_only_source(name)}
@@ -92,8 +93,8 @@ def _read(job: Job, checkpoint: Checkpoint) -> _Loaded:
             raise InvalidValueError("the checkpoint was saved without a loader; leave loader out")
         job.loader._check_state(contents["loader"])
         loaded.swaps.append(partial(job.loader.load_state_dict, contents["loader"]))
-    if job.team.rank < last.world_size:
-        loaded.random = checkpoint.tree(manifest.rank_file(job.team.rank), "random")
+    if job.peers.rank < last.world_size:
+        loaded.random = checkpoint.tree(manifest.rank_file(job.peers.rank), "random")
 
     stateless = {
         n

@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from keyrow.disk import durable
+from keyrow.disk.tensorfile import TensorReader, checksum_of
 from keyrow.errors import FormatError, MissingFileError, StorageError
-from keyrow.tables import files
-from keyrow.tables.tensorfile import TensorReader, checksum_of
 
 FILE_NAME = "manifest.json"
 FORMAT, VERSION = "keyrow.checkpoint", 1
@@ -86,7 +86,7 @@ def read_for_writing(folder: Path) -> list[Save]:
         return []
     if _others(folder, chain):  # what crashed saves left
         # One may have died before it synced its rename. Until then, the disk needs the older saves.
-        files.sync_folder(folder)
+        durable.sync_folder(folder)
         remove_all_but(folder, chain)
     return chain
 
@@ -95,23 +95,23 @@ def commit(folder: Path, chain: list[Save]) -> None:
     """Make `chain` the checkpoint, once the files of its last save are synced."""
     document = {"format": FORMAT, "version": VERSION, "saves": [asdict(save) for save in chain]}
     text = json.dumps({**document, "checksum": _checksum(document)}, indent=1) + "\n"
-    with files.storage_errors("write", folder / FILE_NAME):
+    with durable.storage_errors("write", folder / FILE_NAME):
         for name in chain[-1].files:
             if not (folder / chain[-1].name / name).is_file():
                 raise StorageError(
                     f"rank 0 cannot see {folder / chain[-1].name / name}; all ranks must save to "
                     "one folder on a shared file system"
                 )
-        files.sync_folder(folder / chain[-1].name)
-        files.sync_folder(folder)
+        durable.sync_folder(folder / chain[-1].name)
+        durable.sync_folder(folder)
         if not (folder / FILE_NAME).exists():
-            files.sync_parents(folder)
+            durable.sync_parents(folder)
         with (folder / _PARTIAL).open("w") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
         os.replace(folder / _PARTIAL, folder / FILE_NAME)
-        files.sync_folder(folder)
+        durable.sync_folder(folder)
     remove_all_but(folder, chain)
 
 
@@ -127,7 +127,7 @@ def _others(folder: Path, chain: list[Save]) -> list[Path]:
 
 
 def _document(path: Path) -> dict[str, Any] | None:
-    with files.storage_errors("read", path):
+    with durable.storage_errors("read", path):
         data = path.read_bytes()
     try:
         document = json.loads(data)

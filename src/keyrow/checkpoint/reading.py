@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from keyrow.checkpoint import manifest, trees
+from keyrow.disk import durable
+from keyrow.disk.tensorfile import TensorReader
 from keyrow.errors import InvalidValueError, MissingKeyError
-from keyrow.tables import files
-from keyrow.tables.memory import AnyColumn, Column
+from keyrow.storage.columns import AnyColumn, Column
 from keyrow.tables.snapshot import SIDES
-from keyrow.tables.tensorfile import TensorReader
 
 
 class Checkpoint:
@@ -30,7 +30,7 @@ class Checkpoint:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             if self.folder.is_dir():
-                stack.enter_context(files.locked(self.folder, shared=True))
+                stack.enter_context(durable.locked(self.folder, shared=True))
             self.chain = manifest.read(self.folder)
             self._stack = stack.pop_all()
         return self
@@ -167,7 +167,7 @@ class SavedVectors:
     """The ids and rows of one saved table, in pieces. With no name, it must be the only one."""
 
     def __init__(self, path: str | Path, table: str | None) -> None:
-        self._folder = files.local_path(path)
+        self._folder = durable.local_path(path)
         with Checkpoint(self._folder) as checkpoint:
             names = list(checkpoint.contents["tables"])
             if table is None and len(names) != 1:

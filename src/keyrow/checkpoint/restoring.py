@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from keyrow.checkpoint.reading import Part
-from keyrow.sharding.team import Team
-from keyrow.tables.memory import AnyColumn
+from keyrow.sharding.rank_group import RankGroup
+from keyrow.storage.columns import AnyColumn
 from keyrow.tables.resharding import dealt_anew, without_state
 from keyrow.tables.snapshot import Restoration, fields_of
 from keyrow.tables.table import Table
@@ -21,10 +21,10 @@ def restore(table: Table, parts: Sequence[Part], keep_state: bool) -> tuple[Rest
 
     Without `keep_state`, the rows come without their optimizer state.
     """
-    team = table._shard.team if table._shard else Team()
-    if len(parts) != team.size:
-        return dealt_anew(table, parts, team.rank, team.size, keep_state), False
-    part = parts[team.rank]
+    peers = table._shard.peers if table._shard else RankGroup()
+    if len(parts) != peers.size:
+        return dealt_anew(table, parts, peers.rank, peers.size, keep_state), False
+    part = parts[peers.rank]
     header = part.header if keep_state else without_state(part.header)
     restoration = Restoration(table, header)
     restoration.reserve(header["extent"])

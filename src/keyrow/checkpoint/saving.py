@@ -17,17 +17,18 @@ from torch.optim import Optimizer
 from keyrow import signals
 from keyrow.arguments import flag
 from keyrow.checkpoint import dense, manifest, trees
-from keyrow.checkpoint.job import Job
+from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.manifest import Save
 from keyrow.checkpoint.random_state import random_state
 from keyrow.checkpoint.verifying import damage_in
 from keyrow.data.loader import Loader
+from keyrow.disk import durable
+from keyrow.disk.tensorfile import TensorWriter
 from keyrow.errors import InvalidValueError, KeyrowError
-from keyrow.sharding.team import Team
-from keyrow.tables import access, files, snapshot
-from keyrow.tables.memory import AnyColumn
+from keyrow.sharding.rank_group import RankGroup
+from keyrow.storage.columns import AnyColumn
+from keyrow.tables import claims, snapshot
 from keyrow.tables.table import Table
-from keyrow.tables.tensorfile import TensorWriter
 
 # Small enough to be still in the cache when it is hashed and written.
 _PIECE_BYTES = 2 << 20
@@ -56,10 +57,10 @@ def save(
             `path` or loaded from it. If `path` holds no such save, or a damaged one, all rows are
             written.
     """
-    job, folder = Job(model, optimizers, loader), files.local_path(path)
-    incremental, team = flag(incremental, "incremental"), job.team
+    job, folder = TrainingJob(model, optimizers, loader), durable.local_path(path)
+    incremental, peers = flag(incremental, "incremental"), job.peers
     # An unsharded table is the same on every rank.
-    tables = {name: t for name, t in job.tables.items() if t._shard or team.rank == 0}
+    tables = {name: t for name, t in job.tables.items() if t._shard or peers.rank == 0}
     shared: dict[str, Tensor] = {}
 
     def collect() -> None:
@@ -67,28 +68,28 @@ def save(
         job.refuse_static_shards()
         dense.refuse_unloadable(job)
         _refuse_clashing_names(job.tables)
-        if team.rank == 0:
+        if peers.rank == 0:
             shared.update(_shared_tensors(job, extra))
 
     with signals.deferred(), ExitStack() as stack:
         job.meet("save")
-        team.agree(collect)
-        chain, name = team.agree(lambda: _begin(folder, stack), only=0)[0]
+        peers.agree(collect)
+        chain, name = peers.agree(lambda: _begin(folder, stack), only=0)[0]
         if not (
-            incremental and _can_follow(chain, tables, team) and _is_sound(folder, chain, team)
+            incremental and _can_follow(chain, tables, peers) and _is_sound(folder, chain, peers)
         ):
             chain = []
-        with access.changing(tables.values()) as claim:
-            if chain and not _can_follow(chain, tables, team):  # another thread came between
+        with claims.changing(tables.values()) as claim:
+            if chain and not _can_follow(chain, tables, peers):  # another thread came between
                 chain = []
-            team.agree(lambda: _mark(tables, name))
+            peers.agree(lambda: _mark(tables, name))
             claim.freeze()
             parent = chain[-1].name if chain else None
-            written = team.agree(
-                lambda: _write_files(folder / name, team.rank, tables, parent, shared)
+            written = peers.agree(
+                lambda: _write_files(folder / name, peers.rank, tables, parent, shared)
             )
-        save = Save(name, team.size, {file: own[file] for own in written for file in own})
-        team.agree(lambda: manifest.commit(folder, [*chain, save]), only=0)
+        save = Save(name, peers.size, {file: own[file] for own in written for file in own})
+        peers.agree(lambda: manifest.commit(folder, [*chain, save]), only=0)
 
 
 def _refuse_clashing_names(tables: dict[str, Table]) -> None:
@@ -99,9 +100,9 @@ def _refuse_clashing_names(tables: dict[str, Table]) -> None:
             )
 
 
-def _shared_tensors(job: Job, extra: Any) -> dict[str, Tensor]:
+def _shared_tensors(job: TrainingJob, extra: Any) -> dict[str, Tensor]:
     contents = {
-        "tables": {name: job.team.size if t._shard else 1 for name, t in job.tables.items()},
+        "tables": {name: job.peers.size if t._shard else 1 for name, t in job.tables.items()},
         "optimizers": [job.describe(optimizer) for optimizer in job.optimizers],
         "loader": None if job.loader is None else job.loader.state_dict(),
     }
@@ -112,13 +113,13 @@ def _shared_tensors(job: Job, extra: Any) -> dict[str, Tensor]:
 
 def _begin(folder: Path, stack: ExitStack) -> tuple[list[Save], str]:
     """Take the folder's lock, and make the subfolder of the new save."""
-    with files.storage_errors("write", folder):
-        files.make_folder(folder)
-        stack.enter_context(files.locked(folder, shared=False))
+    with durable.storage_errors("write", folder):
+        durable.make_folder(folder)
+        stack.enter_context(durable.locked(folder, shared=False))
         chain = manifest.read_for_writing(folder)
         name = manifest.name_after(chain)
         stack.callback(_remove_unless_committed, folder, name)
-        files.make_folder(folder / name)
+        durable.make_folder(folder / name)
     return chain, name
 
 
@@ -129,16 +130,16 @@ def _remove_unless_committed(folder: Path, name: str) -> None:
         shutil.rmtree(folder / name, ignore_errors=True)
 
 
-def _can_follow(chain: list[Save], tables: dict[str, Table], team: Team) -> bool:
+def _can_follow(chain: list[Save], tables: dict[str, Table], peers: RankGroup) -> bool:
     """Whether the chain's last save is a past state of these very tables, on every rank."""
-    if not chain or chain[-1].world_size != team.size:
+    if not chain or chain[-1].world_size != peers.size:
         return False
     logs = {f"{chain[-1].name}/{name}": table._storage.changes for name, table in tables.items()}
-    return all(team.gather(all(log and mark in log.saves for mark, log in logs.items())))
+    return all(peers.gather(all(log and mark in log.saves for mark, log in logs.items())))
 
 
-def _is_sound(folder: Path, chain: list[Save], team: Team) -> bool:
-    findings = team.agree(lambda: damage_in(folder, chain, team.rank, team.size))
+def _is_sound(folder: Path, chain: list[Save], peers: RankGroup) -> bool:
+    findings = peers.agree(lambda: damage_in(folder, chain, peers.rank, peers.size))
     if damage := next(filter(None, findings), None):
         warnings.warn(f"all rows are saved, since no increment can follow: {damage}", stacklevel=3)
     return damage is None

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from keyrow.disk.tensorfile import DTYPE_CODES, TensorReader
 from keyrow.errors import InvalidTypeError, InvalidValueError
-from keyrow.tables.tensorfile import DTYPE_CODES, TensorReader
 
 # Well within what Python parses, however deep in its stack the loading happens.
 _MAX_DEPTH, _LONGEST_INT = 100, 10**4300 - 1

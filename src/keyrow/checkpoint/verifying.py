@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from keyrow.checkpoint.manifest import Save
+from keyrow.disk import durable
 from keyrow.errors import StorageError
-from keyrow.tables import files
 
 # A file's times are coarse, so a change this soon after the one before may leave them as they were.
 _COARSEST_CLOCK_NS = 2 * 10**9
@@ -31,7 +31,7 @@ def damage_in(folder: Path, chain: list[Save], rank: int, world_size: int) -> st
 
 def _verify(folder: Path, save: Save, file: str, known: set[tuple[object, ...]]) -> None:
     path = folder / save.name / file
-    with files.storage_errors("read", path):
+    with durable.storage_errors("read", path):
         status = path.stat()
     has_settled = time.time_ns() - status.st_ctime_ns > _COARSEST_CLOCK_NS
     identity = path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

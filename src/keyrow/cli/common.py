@@ -61,8 +61,9 @@ def refuse_unused(source: str, **options: Any) -> None:
 
 def store_at(url: str, key: str, cluster: bool = False) -> Any:
     """Redis for its URLs; SQLite for `sqlite:///file` or a plain path."""
-    from keyrow.enrich import RedisStore, SqliteStore
-    from keyrow.enrich.store import may_hold_a_password
+    from keyrow.stores.redis_store import RedisStore
+    from keyrow.stores.sqlite_store import SqliteStore
+    from keyrow.stores.store import may_hold_a_password
 
     if ("://" in url or url.lower().startswith("unix:")) and not url.startswith("sqlite://"):
         return RedisStore(url, key=key, cluster=cluster)

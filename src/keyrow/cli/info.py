@@ -21,7 +21,7 @@ def info(
     decimal: common.Decimal = None,
 ) -> None:
     """Describe and verify a mapped table or a checkpoint, or suggest columns= for a data file."""
-    from keyrow.tables.mapped_format import FILE_NAME
+    from keyrow.sources.mapped_format import FILE_NAME
 
     text = {"delimiter": delimiter, "encoding": encoding, "names": names, "decimal": decimal}
     folder = Path(path).expanduser()
@@ -34,7 +34,7 @@ def info(
 
 
 def _mapped(folder: Path) -> dict[str, Any]:
-    from keyrow.tables import mapped_format
+    from keyrow.sources import mapped_format
 
     with mapped_format.open_file(folder) as reader:
         reader.verify_all()

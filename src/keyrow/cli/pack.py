@@ -9,7 +9,7 @@ from keyrow.cli import common
 from keyrow.errors import InvalidValueError
 
 if TYPE_CHECKING:
-    from keyrow.tables.mapped import MappedTable
+    from keyrow.sources.mapped import MappedTable
 
 
 def pack(
@@ -62,9 +62,9 @@ def pack(
 def build(vectors: Any, out: Path, dtype: str | None = None) -> "MappedTable":
     """Write pieces of `(ids, rows)`, and report a bad row at its place in the source."""
     from keyrow.ids import BadIdError
-    from keyrow.tables.mapped import MappedTable
-    from keyrow.tables.mapped_builder import DuplicateIdError
-    from keyrow.tables.mapped_rows import BadRowError
+    from keyrow.sources.mapped import MappedTable
+    from keyrow.sources.mapped_builder import DuplicateIdError
+    from keyrow.sources.mapped_rows import BadRowError
 
     done = 0
     try:

@@ -31,7 +31,7 @@ def push(
 
     import keyrow as kr
     from keyrow.checkpoint.reading import SavedVectors
-    from keyrow.enrich.store import may_hold_a_password
+    from keyrow.stores.store import may_hold_a_password
 
     if may_hold_a_password(str(source)) and not os.path.exists(source):
         raise InvalidValueError(

@@ -17,9 +17,16 @@ from keyrow.data.rows import Bags, Gathered, Rows, concatenate, take, take_rows
 from keyrow.data.workspace import Workspace
 from keyrow.errors import InvalidTypeError, InvalidValueError, MissingKeyError
 from keyrow.pooling.distinct import distinct_all
-from keyrow.tables.index import Index
-from keyrow.tables.mapped import MappedTable
-from keyrow.tables.source import Source, checked_rows, examples_of, keys_beside
+from keyrow.sources.mapped import MappedTable
+from keyrow.sources.source import (
+    Source,
+    checked_rows,
+    examples_of,
+    is_sharded,
+    keys_beside,
+    needs_keys,
+)
+from keyrow.storage.index import Index
 
 
 class UnmatchedError(MissingKeyError):
@@ -141,8 +148,7 @@ class Join(BaseJoin):
         self, ids: np.ndarray, asked: np.ndarray | None, rows: Rows, workspace: Workspace
     ) -> tuple[Rows, np.ndarray]:
         self._refuse_sharded()
-        needs_keys = getattr(self._source, "_needs_keys", False)
-        keys = _flat(keys_beside(rows, self._on)) if needs_keys else None
+        keys = _flat(keys_beside(rows, self._on)) if needs_keys(self._source) else None
         picks = None
         if workspace.distinct:
             [(ids, picks)] = distinct_all([ids])
@@ -171,7 +177,7 @@ class Join(BaseJoin):
         return values.detach(), found.numpy(force=True)
 
     def _refuse_sharded(self) -> None:
-        if getattr(self._source, "_shard", None):
+        if is_sharded(self._source):
             raise InvalidValueError(
                 "a Join cannot read a sharded table, of which each rank holds only a part; "
                 "use it in a Feature"

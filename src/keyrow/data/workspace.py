@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from keyrow.buffers import Buffers
-from keyrow.tables.mapped import MappedTable
+from keyrow.sources.mapped import MappedTable
 
 # One core cannot use all of the memory's bandwidth, and a few can.
 _MOST_THREADS, _BYTES_A_THREAD = 4, 8 << 20

@@ -17,10 +17,10 @@ from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.optim.pending import gradients_of, modules_of, routers_of
 from keyrow.pooling import engine_for
 from keyrow.pooling.jobs import Update
-from keyrow.tables import access
-from keyrow.tables.memory import AnyColumn, column_on
-from keyrow.tables.rollback import all_or_nothing
-from keyrow.tables.storage import Storage, end_step_all, expire_all
+from keyrow.storage.columns import AnyColumn, column_on
+from keyrow.storage.rollback import all_or_nothing
+from keyrow.storage.storage import Storage, end_step_all, expire_all
+from keyrow.tables import claims
 from keyrow.tables.table import Table, tables_in
 
 Modules = nn.Module | Iterable[nn.Module] | Iterable[dict[str, Any]]
@@ -80,7 +80,7 @@ class TableOptimizer(torch.optim.Optimizer):
         with signals.deferred() if routers else nullcontext():
             for router, sharded in routers.items():
                 router.deliver_gradients(sharded)
-            with access.changing(tables):
+            with claims.changing(tables):
                 self._apply_gradients(trained)
                 for table in tables:
                     table._pending.clear()

@@ -11,7 +11,7 @@ from keyrow.errors import InvalidValueError, UsageError
 from keyrow.optim.pending import gradients_of, modules_of, routers_of
 from keyrow.pooling import engine_for
 from keyrow.pooling.jobs import Update
-from keyrow.tables import access
+from keyrow.tables import claims
 from keyrow.tables.table import Table, tables_in
 
 
@@ -66,7 +66,7 @@ def clip_grad_norm_(
 
 def _table_terms(tables: Sequence[Table], power: float) -> Tensor:
     updates: dict[torch.device, list[Update]] = {}
-    with access.reading(tables):
+    with claims.reading(tables):
         for table in tables:
             if table._pending:
                 update = Update(gradients_of(table), None, table._storage.index.extent)

@@ -15,8 +15,8 @@ from keyrow.kernels.cpu.bags import SUM
 from keyrow.pooling.bags import Bags, parse
 from keyrow.ragged import Ragged
 from keyrow.sharding import static
+from keyrow.sharding.rank_group import RankGroup
 from keyrow.sharding.setup import router_for
-from keyrow.sharding.team import Team
 from keyrow.tables.lookup import refuse_during_backward
 from keyrow.tables.pooled import Request, plan, pool
 from keyrow.tables.table import Table
@@ -61,7 +61,7 @@ def embedding_parallel_lookup(
         poolings = _plan_in_table(embedding, features, is_training, group)
     else:
         with signals.deferred():
-            poolings = static.plan(embedding, features, Team.of(group))
+            poolings = static.plan(embedding, features, RankGroup.of(group))
     [joined] = pool([poolings])
     joined = joined.to(getattr(embedding, "weight", embedding).dtype)  # type: ignore[arg-type]
     if output_tensors is not None:
@@ -73,8 +73,8 @@ def embedding_parallel_lookup(
 def _plan_in_table(
     table: Table, features: list[tuple[Tensor, Bags]], is_training: bool, group: Any
 ) -> list[Any]:
-    team, own_router = Team(group), table._shard and table._shard.router
-    if team.size > 1 and own_router is not router_for(team)[0]:
+    peers, own_router = RankGroup(group), table._shard and table._shard.router
+    if peers.size > 1 and own_router is not router_for(peers)[0]:
         raise InvalidValueError("the table is not sharded over group; call shard(table, group)")
     was_training, table.training = table.training, is_training
     try:

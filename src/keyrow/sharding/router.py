@@ -24,11 +24,11 @@ from torch.autograd.function import once_differentiable
 from keyrow import signals
 from keyrow.errors import RankError
 from keyrow.pooling.jobs import Block, Pooling
-from keyrow.sharding import asking, serving
-from keyrow.sharding.asking import ROWS, STYLES, WEIGHTED_SUMS, Ask
-from keyrow.sharding.serving import Service
-from keyrow.sharding.team import Team
-from keyrow.sharding.wire import Wire
+from keyrow.sharding import owner, requester
+from keyrow.sharding.all_to_all import AllToAll
+from keyrow.sharding.owner import Service
+from keyrow.sharding.rank_group import RankGroup
+from keyrow.sharding.requester import ROWS, STYLES, WEIGHTED_SUMS, Ask
 from keyrow.tables.initial import Pretrained
 from keyrow.tables.lookup import version_of
 from keyrow.tables.pooled import Request, takes_gradient
@@ -52,10 +52,10 @@ _Gradients = dict[tuple[int, int], tuple[_Ticket, Tensor]]
 
 
 class Router:
-    """One for each team. Its methods are collective, apart from the last two."""
+    """One for each group of ranks. Its methods are collective, apart from the last two."""
 
-    def __init__(self, team: Team, timeout_s: float) -> None:
-        self.team, self.wire = team, Wire(team, timeout_s)
+    def __init__(self, peers: RankGroup, timeout_s: float) -> None:
+        self.peers, self.channel = peers, AllToAll(peers, timeout_s)
         self._lookups = 0
         self._tickets: weakref.WeakValueDictionary[int, _Ticket] = weakref.WeakValueDictionary()
         self._served: dict[int, tuple[list[Table], list[Service]]] = {}
@@ -63,48 +63,48 @@ class Router:
 
     def plan(self, requests: Sequence[Request]) -> list[Pooling]:
         """Fetch what the requests need from its owners, and give poolings over that."""
-        tables, ranks = [request.table for request in requests], self.team.size
+        tables, ranks = [request.table for request in requests], self.peers.size
         learning = [table._is_learning() for table in tables]
-        asks, shapes = asking.prepare(requests, ranks)
+        asks, shapes = requester.prepare(requests, ranks)
         described = [(r.table._shard.number, r.distinct) for r in requests]
         sizes = shapes.swapaxes(0, 1).reshape(ranks, -1)
         with signals.deferred():
             heard = self._announce((described, learning), sizes)
-            with self.wire.in_step():
+            with self.channel.in_step():
                 asked = np.stack(heard).reshape(ranks, -1, 3).swapaxes(0, 1)
                 services = self._exchange_ids(tables, asks, shapes, asked)
-            answers = self._read_sources(services) if any(map(serving.reads_source, tables)) else {}
-            with self.wire.in_step():
-                serving.look_up(services, answers)
+            answers = self._read_sources(services) if any(map(owner.reads_source, tables)) else {}
+            with self.channel.in_step():
+                owner.look_up(services, answers)
                 rows, found = self._exchange_rows(requests, services, shapes, asked)
                 if any(learning):
                     rows = self._await_gradients(tables, learning, shapes, services, rows)
         sources = [n if ask.same_as is None else ask.same_as for n, ask in enumerate(asks)]
         return [
-            asking.pooling_of(request, asks[source], rows[source], found[source], ranks)
+            requester.pooling_of(request, asks[source], rows[source], found[source], ranks)
             for request, source in zip(requests, sources, strict=True)
         ]
 
     def deliver_gradients(self, tables: Sequence[Table]) -> None:
         """Send these tables' gradients to their owners, who record them over the world size."""
         own = self._gradients_of(tables)
-        words = np.array([*own], np.int64).reshape(1, -1).repeat(self.team.size, 0)
+        words = np.array([*own], np.int64).reshape(1, -1).repeat(self.peers.size, 0)
         with signals.deferred():
             heard = self._announce(("step", [table._shard.number for table in tables]), words)
-            with self.wire.in_step():
+            with self.channel.in_step():
                 self.drop_gradients(tables)
                 self._deliver(own, heard)
 
     def gather_terms(self, term: Tensor) -> Tensor:
         """Every rank's float64 term of a norm."""
-        words = term.numpy().reshape(1, 1).view(np.int64).repeat(self.team.size, 0)
+        words = term.numpy().reshape(1, 1).view(np.int64).repeat(self.peers.size, 0)
         with signals.deferred():
             return torch.from_numpy(np.concatenate(self._announce("norm", words)).view(np.float64))
 
     def meet(self, purpose: str) -> None:
         """Make sure that no rank is at another call, which it would otherwise wait in for ever."""
         with signals.deferred():
-            self._announce(purpose, np.empty((self.team.size, 0), np.int64))
+            self._announce(purpose, np.empty((self.peers.size, 0), np.int64))
 
     def drop_gradients(self, tables: Sequence[Table]) -> None:
         for key in self._gradients_of(tables):
@@ -138,9 +138,9 @@ class Router:
 
     def _read_sources(self, services: list[Service]) -> dict[Table, Pretrained]:
         """If one owner's source fails, every rank raises, and all are still in step."""
-        failed = np.ones((self.team.size, 1), np.int64)
+        failed = np.ones((self.peers.size, 1), np.int64)
         try:
-            answers = serving.read_sources(services)
+            answers = owner.read_sources(services)
             failed[:] = 0
         finally:
             heard = np.concatenate(self._announce("sources", failed))
@@ -155,7 +155,7 @@ class Router:
         senders: dict[tuple[int, int], np.ndarray] = {}
         for rank, pairs in enumerate(heard):
             for number, request in pairs.reshape(-1, 2).tolist():
-                senders.setdefault((number, request), np.zeros(self.team.size, bool))[rank] = True
+                senders.setdefault((number, request), np.zeros(self.peers.size, bool))[rank] = True
         by_device: dict[torch.device, list[tuple[int, int]]] = {}
         for number, request in sorted(senders):
             device = self._served[number][0][request].device
@@ -166,7 +166,7 @@ class Router:
     def _announce(self, purpose: Any, words: np.ndarray) -> list[np.ndarray]:
         alive = [len(tickets := list(self._tickets)), *tickets]
         words = np.concatenate([np.tile(alive, (len(words), 1)), words], axis=1)
-        heard = self.wire.announce(zlib.crc32(repr(purpose).encode()), words)
+        heard = self.channel.announce(zlib.crc32(repr(purpose).encode()), words)
         wanted = {number for row in heard for number in row[1 : 1 + row[0]].tolist()}
         self._served = {n: served for n, served in self._served.items() if n in wanted}
         return [row[1 + row[0] :] for row in heard]
@@ -176,12 +176,12 @@ class Router:
     ) -> list[Service]:
         """Each request in each style has three parts: ids, tallies and weights."""
         tallied = np.ones((len(tables), len(STYLES), 1), bool)
-        tallied[:, ROWS, 0] = [asking.counts_occurrences(table) for table in tables]
+        tallied[:, ROWS, 0] = [requester.counts_occurrences(table) for table in tables]
 
         def words_of(shapes: np.ndarray) -> np.ndarray:
             ids, bags = _by_style(shapes, _IDS), _by_style(shapes, _BAGS)
             weights = ids * (np.array(STYLES) == WEIGHTED_SUMS)[:, None]
-            return np.stack([2 * ids, bags * tallied, weights], axis=2).reshape(-1, self.team.size)
+            return np.stack([2 * ids, bags * tallied, weights], axis=2).reshape(-1, self.peers.size)
 
         parts = {
             3 * (len(STYLES) * request + ask.style) + kind: array
@@ -190,7 +190,7 @@ class Router:
             if array is not None
         }
         received = words_of(asked)
-        arrived, starts = self.wire.exchange(parts, words_of(shapes), received, _HOST)
+        arrived, starts = self.channel.exchange(parts, words_of(shapes), received, _HOST)
         words, sizes, bags = arrived.numpy(), received.sum(1).tolist(), _by_style(asked, _BAGS)
 
         def part(number: int, dtype: type) -> Any:
@@ -224,13 +224,13 @@ class Router:
             )
             own = [service for service in services if devices[service.request] == device]
             parts = {}
-            for service, matrix in zip(own, serving.answer(own, device), strict=True):
+            for service, matrix in zip(own, owner.answer(own, device), strict=True):
                 parts[(_FOUND + 1) * service.request + service.style] = matrix
                 if tell_found and service.style == ROWS:
                     mask = torch.from_numpy(service.pooling.slots >= 0)
                     parts[(_FOUND + 1) * service.request + _FOUND] = mask.to(device, torch.float32)
             sent, received = (_answer_words(each, widths, tell_found) for each in (asked, shapes))
-            words, starts = self.wire.exchange(parts, sent, received, device)
+            words, starts = self.channel.exchange(parts, sent, received, device)
             for request in np.flatnonzero(widths).tolist():
                 first, count, width = (_FOUND + 1) * request, counts[request], int(widths[request])
                 rows[request] = words.as_strided(
@@ -247,7 +247,7 @@ class Router:
         own: _Gradients,
         senders: dict[tuple[int, int], np.ndarray],
     ) -> None:
-        sent, received = np.zeros((2, len(keys) * len(STYLES), self.team.size), np.int64)
+        sent, received = np.zeros((2, len(keys) * len(STYLES), self.peers.size), np.int64)
         firsts = {key: place * len(STYLES) for place, key in enumerate(keys)}
         parts, expected = {}, []
         for key in own.keys() & firsts:
@@ -261,11 +261,11 @@ class Router:
                     part = firsts[key] + service.style
                     received[part] = service.bags_by_rank * senders[key] * service.table.dim
                     expected.append((part, service.table, service.pooling_for(senders[key])))
-        words, starts = self.wire.exchange(parts, sent, received, device)
+        words, starts = self.channel.exchange(parts, sent, received, device)
         for part, table, pooling in expected:
             shape = pooling.bags.count, pooling.width
             matrix = words.as_strided(shape, (pooling.width, 1), starts[part])
-            block = Block(pooling, matrix, scale=1 / self.team.size)
+            block = Block(pooling, matrix, scale=1 / self.peers.size)
             table._pending.append((block, version_of(matrix)))
 
 

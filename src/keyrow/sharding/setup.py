@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from keyrow import signals
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.pooling.owners import deal_all, owners_of
+from keyrow.sharding.rank_group import RankGroup
 from keyrow.sharding.router import Router
-from keyrow.sharding.team import Team
-from keyrow.tables import access
-from keyrow.tables.memory import column_on
-from keyrow.tables.storage import Storage
+from keyrow.storage.columns import column_on
+from keyrow.storage.storage import Storage
+from keyrow.tables import claims
 from keyrow.tables.table import Table
 
 _MOVED_BYTES = 64 << 20
@@ -36,12 +36,12 @@ class Shard:
     number: int
 
     @property
-    def team(self) -> Team:
-        return self.router.team
+    def peers(self) -> RankGroup:
+        return self.router.peers
 
     def owns(self, ids: Tensor) -> Tensor:
         return torch.from_numpy(
-            owners_of(ids.contiguous().numpy(), self.team.size) == self.team.rank
+            owners_of(ids.contiguous().numpy(), self.peers.size) == self.peers.rank
         )
 
 
@@ -54,40 +54,40 @@ def shard(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> nn.Modu
     """
     if not isinstance(model, nn.Module):
         raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    given = Team.of(group)
+    given = RankGroup.of(group)
     _hide_from_ddp(model)
     if given.size == 1:
         return model
     tables = {name: part for name, part in model.named_modules() if isinstance(part, Table)}
     with signals.deferred():
         router, numbers = router_for(given)
-        _refuse_differences(router.team.agree(lambda: _describe(tables, router)))
+        _refuse_differences(router.peers.agree(lambda: _describe(tables, router)))
         fresh = [table for table in tables.values() if not table._shard]
-        states = router.team.gather([(table._seed, len(table)) for table in fresh])
+        states = router.peers.gather([(table._seed, len(table)) for table in fresh])
         for table, *by_rank in zip(fresh, *states, strict=True):
-            with access.changing([table]):
+            with claims.changing([table]):
                 if most_rows := max(rows for _, rows in by_rank):
                     table._storage = _moved_to_owners(table, router, most_rows)
                 table._seed, table._shard = by_rank[0][0], Shard(router, next(numbers))
     return model
 
 
-def router_for(team: Team) -> tuple[Router, "itertools.count[int]"]:
+def router_for(peers: RankGroup) -> tuple[Router, "itertools.count[int]"]:
     """The router of a user's group, on a group of its own, and the next numbers for its tables."""
-    if team.group not in _routers:
-        on_gpus = "nccl" in dist.get_backend_config(team.group)
-        timeout = team.group._get_backend(
+    if peers.group not in _routers:
+        on_gpus = "nccl" in dist.get_backend_config(peers.group)
+        timeout = peers.group._get_backend(
             torch.device("cuda" if on_gpus else "cpu")
         ).options._timeout
         own = dist.new_group(
-            dist.get_process_group_ranks(team.group),
+            dist.get_process_group_ranks(peers.group),
             timeout=timeout,
             # Ids always travel between hosts, where the index is.
             backend="cpu:gloo,cuda:nccl" if on_gpus else "gloo",
-            use_local_synchronization=team.size < dist.get_world_size(),
+            use_local_synchronization=peers.size < dist.get_world_size(),
         )
-        _routers[team.group] = Router(Team(own), timeout.total_seconds()), itertools.count()
-    return _routers[team.group]
+        _routers[peers.group] = Router(RankGroup(own), timeout.total_seconds()), itertools.count()
+    return _routers[peers.group]
 
 
 def _describe(tables: dict[str, Table], router: Router) -> dict[str, dict[str, Any]]:
@@ -131,19 +131,19 @@ def _refuse_differences(descriptions: list[dict[str, dict[str, Any]]]) -> None:
 
 def _moved_to_owners(table: Table, router: Router, most_rows: int) -> Storage:
     """Fill new storage from one rank after another, in pieces. An id's first row stays."""
-    team, old = router.team, table._storage
+    peers, old = router.peers, table._storage
     columns = {name: column_on(table.device, c.width) for name, c in old.columns.items()}
     new = Storage(columns, **table._limits)
     new.steps, slots = old.steps, old.index.used_slots()
     words = np.array([2, *(column.width for column in columns.values())])[:, None]
     step = max(_MOVED_BYTES // (4 * int(words.sum())), 1)
-    for sender, start in itertools.product(range(team.size), range(0, most_rows, step)):
-        piece = slots[start : start + step if sender == team.rank else 0]
-        [dealt], sizes = deal_all([(old.index.ids_at(piece), None)], team.size)
+    for sender, start in itertools.product(range(peers.size), range(0, most_rows, step)):
+        piece = slots[start : start + step if sender == peers.rank else 0]
+        [dealt], sizes = deal_all([(old.index.ids_at(piece), None)], peers.size)
         piece = old.index.find(dealt.ids)
         parts = [dealt.ids, *(column.gather(piece).cpu() for column in old.columns.values())]
-        counts = np.concatenate(router.wire.announce(sender, sizes.T))
-        arrived, starts = router.wire.exchange(
+        counts = np.concatenate(router.channel.announce(sender, sizes.T))
+        arrived, starts = router.channel.exchange(
             dict(enumerate(parts)), words * sizes, words * counts, torch.device("cpu")
         )
         ids, *values = (
@@ -156,7 +156,7 @@ def _moved_to_owners(table: Table, router: Router, most_rows: int) -> Storage:
         places[unseen] = new.write(flat[unseen], values[0][torch.from_numpy(unseen)])
         for column, rows in zip(columns.values(), values, strict=True):
             column.scatter(places, rows)
-    if any(team.gather(new.evictions)):
+    if any(peers.gather(new.evictions)):
         raise InvalidValueError(f"the ranks hold more rows than fit {table!r}; raise capacity")
     return new
 

@@ -14,9 +14,9 @@ from keyrow.kernels.cpu.bags import SUM
 from keyrow.pooling.bags import Bags
 from keyrow.pooling.distinct import distinct_all, sorted_by_group
 from keyrow.pooling.jobs import Pooling
+from keyrow.sharding.all_to_all import AllToAll
+from keyrow.sharding.rank_group import RankGroup
 from keyrow.sharding.setup import router_for
-from keyrow.sharding.team import Team
-from keyrow.sharding.wire import Wire
 
 _PURPOSE = -1
 
@@ -28,7 +28,9 @@ def is_shard(tensor: Tensor) -> bool:
     return tensor in _shards
 
 
-def plan(embedding: Any, features: Sequence[tuple[Tensor, Bags]], team: Team) -> list[Pooling]:
+def plan(
+    embedding: Any, features: Sequence[tuple[Tensor, Bags]], peers: RankGroup
+) -> list[Pooling]:
     """A pooling for each feature, over the distinct rows of all."""
     shard = embedding.weight if isinstance(embedding, nn.Embedding) else embedding
     if not isinstance(shard, Tensor) or shard.dim() != 2 or not shard.is_floating_point():
@@ -36,27 +38,29 @@ def plan(embedding: Any, features: Sequence[tuple[Tensor, Bags]], team: Team) ->
             "embedding must be a keyrow.Table, an nn.Embedding or a matrix of floats, "
             f"not {type(embedding).__name__}"
         )
-    if team.size > 1:
+    if peers.size > 1:
         _shards[shard] = True
     [(ids, reverse)] = distinct_all([torch.cat([ids for ids, _ in features]).numpy()])
-    order, offsets = sorted_by_group(ids % team.size, team.size)
+    order, offsets = sorted_by_group(ids % peers.size, peers.size)
     ids, sizes = ids[order], np.diff(offsets)
 
     # Every rank hears the extremes of all, so a bad id fails everywhere.
-    largest = np.full(team.size, -1)
-    np.maximum.at(largest, ids % team.size, ids)
+    largest = np.full(peers.size, -1)
+    np.maximum.at(largest, ids % peers.size, ids)
     words = np.concatenate([[len(shard), ids.min(initial=0)], largest, sizes])
-    wire = router_for(team)[0].wire if team.size > 1 else None
-    heard = np.stack(wire.announce(_PURPOSE, np.tile(words, (team.size, 1))) if wire else [words])
-    _check_range(heard[:, 0], heard[:, 1].min(), heard[:, 2 : 2 + team.size].max(0))
-    asked = heard[None, :, 2 + team.size + team.rank]
-    if wire:
-        arrived, _ = wire.exchange({0: ids}, 2 * sizes[None], 2 * asked, torch.device("cpu"))
+    channel = router_for(peers)[0].channel if peers.size > 1 else None
+    heard = np.stack(
+        channel.announce(_PURPOSE, np.tile(words, (peers.size, 1))) if channel else [words]
+    )
+    _check_range(heard[:, 0], heard[:, 1].min(), heard[:, 2 : 2 + peers.size].max(0))
+    asked = heard[None, :, 2 + peers.size + peers.rank]
+    if channel:
+        arrived, _ = channel.exchange({0: ids}, 2 * sizes[None], 2 * asked, torch.device("cpu"))
         ids = arrived.numpy()[: 2 * asked.sum()].view(np.int64)
 
-    local = torch.from_numpy(ids // team.size).to(shard.device)
+    local = torch.from_numpy(ids // peers.size).to(shard.device)
     rows = embedding(local) if embedding is not shard else shard.index_select(0, local)
-    rows = _Exchange.apply(rows.float(), wire, asked, sizes[None]) if wire else rows.float()
+    rows = _Exchange.apply(rows.float(), channel, asked, sizes[None]) if channel else rows.float()
     slots = np.argsort(order).astype(np.int32)[reverse]
     parts = np.split(slots, np.cumsum([bags.entries for _, bags in features])[:-1])
     pairs = zip(parts, features, strict=True)
@@ -73,19 +77,19 @@ def _check_range(row_counts: np.ndarray, least: int, largest: np.ndarray) -> Non
         )
 
 
-def _deal(rows: Tensor, wire: Wire, sent: np.ndarray, received: np.ndarray) -> Tensor:
+def _deal(rows: Tensor, channel: AllToAll, sent: np.ndarray, received: np.ndarray) -> Tensor:
     count, width = int(received.sum()), rows.shape[1]
-    words, _ = wire.exchange({0: rows.contiguous()}, sent * width, received * width, rows.device)
+    words, _ = channel.exchange({0: rows.contiguous()}, sent * width, received * width, rows.device)
     return words[: count * width].view(count, width)
 
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, wire: Wire, sent: np.ndarray, received: np.ndarray
+        ctx: Any, rows: Tensor, channel: AllToAll, sent: np.ndarray, received: np.ndarray
     ) -> Tensor:
-        ctx.way_back = wire, received, sent
-        return _deal(rows, wire, sent, received)
+        ctx.way_back = channel, received, sent
+        return _deal(rows, channel, sent, received)
 
     @staticmethod
     @once_differentiable

@@ -1,1 +1,1 @@
-"""Where rows live: the id index, row storage, and the tables built on them."""
+"""The trainable table, its state, and the forms in which that is saved."""

@@ -12,8 +12,8 @@ from keyrow.devices import send
 from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.kernels.cpu.initial import QUANTILE_BITS
 from keyrow.pooling.distinct import distinct_all
-from keyrow.tables.source import Source, checked_rows
-from keyrow.tables.storage import Storage
+from keyrow.sources.source import Source, checked_rows, needs_keys
+from keyrow.storage.storage import Storage
 
 DEFAULT_BOUND = 0.01
 
@@ -119,7 +119,7 @@ def _check_source(source: Source, dim: int) -> None:
         raise InvalidValueError(f"init has rows of width {source.dim}, but the table's is {dim}")
     if not source.dtype.is_floating_point:
         raise InvalidTypeError(f"init must hold floats, not {source.dtype}")
-    if getattr(source, "_needs_keys", False):
+    if needs_keys(source):
         raise InvalidValueError(
             "init is asked for rows by id, but its store's key template needs {key}; use {id}"
         )

@@ -12,10 +12,10 @@ from keyrow.errors import UsageError
 from keyrow.kernels.cpu import index as index_kernels
 from keyrow.pooling import engine_for
 from keyrow.pooling.jobs import NewRows
-from keyrow.tables import access
+from keyrow.storage.rollback import all_or_nothing
+from keyrow.storage.storage import Placement, evict_all, place_all
+from keyrow.tables import claims
 from keyrow.tables.initial import Pretrained
-from keyrow.tables.rollback import all_or_nothing
-from keyrow.tables.storage import Placement, evict_all, place_all
 
 if TYPE_CHECKING:
     from keyrow.tables.table import Table
@@ -91,7 +91,7 @@ def read_init_sources(requests: Sequence[tuple["Table", Tensor]]) -> dict["Table
     answers: dict[Table, Pretrained] = {}
     for table, ids in requests:
         if (source := table._initial.source) is not None and table._is_learning():
-            with access.reading([table]):
+            with claims.reading([table]):
                 missing = ids.numpy()[table._storage.index.find(ids.numpy()) < 0]
             pretrained = answers.setdefault(table, Pretrained(source))
             pretrained.read(pretrained.unread(missing))
@@ -110,7 +110,7 @@ def resolve(
     for number, (table, _) in enumerate(requests):
         by_table.setdefault(table, []).append(number)
     learning = {table: table._is_learning() for table in by_table}
-    claim = access.changing if any(learning.values()) else access.reading
+    claim = claims.changing if any(learning.values()) else claims.reading
     answers = answers or {}
     while True:
         with claim(by_table):

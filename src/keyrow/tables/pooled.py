@@ -20,9 +20,9 @@ from keyrow.pooling import engine_for
 from keyrow.pooling.bags import Bags
 from keyrow.pooling.distinct import distinct_all
 from keyrow.pooling.jobs import Block, Pooling
-from keyrow.tables import access
+from keyrow.sources.source import examples_of, without_missing
+from keyrow.tables import claims
 from keyrow.tables.lookup import Lookup, resolve, version_of
-from keyrow.tables.source import examples_of, without_missing
 
 if TYPE_CHECKING:
     from keyrow.tables.table import Table
@@ -148,7 +148,7 @@ class _Pool(torch.autograd.Function):
         engine = engine_for(device)
         matrices, blocks = [], []
         tables = [p.lookup.table for poolings in outputs for p in poolings if p.lookup]
-        with access.reading(tables):
+        with claims.reading(tables):
             for poolings in outputs:
                 width, column = sum([pooling.width for pooling in poolings]), 0
                 matrix = engine.empty(poolings[0].bags.count, width, torch.float32, device)
@@ -175,7 +175,7 @@ class _Pool(torch.autograd.Function):
         recorded: list[Block] = []
         dense: dict[int, Block] = {}
         weighted: dict[int, Block] = {}
-        with access.reading(ctx.tables) if ctx.revisions else nullcontext():
+        with claims.reading(ctx.tables) if ctx.revisions else nullcontext():
             for number, block in _blocks(ctx.outputs, gradients):
                 rows_input, weights_input, pooling = 2 * number + 1, 2 * number + 2, block.pooling
                 if pooling.lookup:

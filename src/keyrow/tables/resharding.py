@@ -10,9 +10,9 @@ from torch import Tensor
 
 from keyrow.kernels.cpu.eviction import ERA_SHIFT
 from keyrow.pooling.owners import owners_of
-from keyrow.tables.memory import AnyColumn
+from keyrow.storage.columns import AnyColumn
+from keyrow.storage.storage import Storage
 from keyrow.tables.snapshot import WAITING, Restoration, fields_of
-from keyrow.tables.storage import Storage
 
 if TYPE_CHECKING:
     from keyrow.tables.table import Table

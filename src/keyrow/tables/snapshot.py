@@ -19,11 +19,11 @@ import torch
 from torch import Tensor
 
 from keyrow.errors import FormatError, InvalidValueError, UsageError
-from keyrow.tables import access
-from keyrow.tables.admission import Admission
-from keyrow.tables.eviction import Eviction
-from keyrow.tables.memory import AnyColumn, column_on
-from keyrow.tables.storage import Storage
+from keyrow.storage.admission import Admission
+from keyrow.storage.columns import AnyColumn, column_on
+from keyrow.storage.eviction import Eviction
+from keyrow.storage.storage import Storage
+from keyrow.tables import claims
 
 if TYPE_CHECKING:
     from keyrow.tables.table import Table
@@ -126,7 +126,7 @@ class Restoration:
 
     def commit(self) -> None:
         """Swap the new contents in. This cannot fail."""
-        with access.changing([self._table]):
+        with claims.changing([self._table]):
             self._table._storage, self._table._admission = self.storage, self._admission
             self._table._seed = self._header["seed"]
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from keyrow.errors import FormatError, InvalidValueError
-from keyrow.tables import access, snapshot
-from keyrow.tables.memory import AnyColumn
+from keyrow.storage.columns import AnyColumn
+from keyrow.tables import claims, snapshot
 from keyrow.tables.resharding import dealt_anew
 from keyrow.tables.snapshot import Restoration
 
@@ -33,7 +33,7 @@ _WAY_OUT = "keyrow.save and keyrow.load keep the rows of all ranks, and load on 
 
 def entries_of(table: "Table") -> dict[str, Tensor]:
     """A copy of all that this process holds of a table."""
-    with access.freezing([table]):
+    with claims.freezing([table]):
         text = json.dumps(snapshot.header_of(table)).encode()
         entries = {
             HEADER: torch.from_numpy(np.frombuffer(text, np.uint8).copy()),
@@ -100,7 +100,7 @@ class _Part:
 
 
 def _place_of(table: "Table") -> tuple[int, int]:
-    return (table._shard.team.rank, table._shard.team.size) if table._shard else (0, 1)
+    return (table._shard.peers.rank, table._shard.peers.size) if table._shard else (0, 1)
 
 
 def _restored(table: "Table", part: _Part) -> Restoration:

@@ -20,17 +20,17 @@ from keyrow.kernels.cpu.bags import SUM
 from keyrow.pooling.bags import Bags, parse
 from keyrow.pooling.jobs import Block
 from keyrow.ragged import Ragged
-from keyrow.tables import access, snapshot, state_dicts
-from keyrow.tables.admission import MOST_OCCURRENCES, Admission
-from keyrow.tables.eviction import POLICIES
-from keyrow.tables.index import MAX_ROWS
+from keyrow.sources.mapped import MappedTable
+from keyrow.sources.source import Source, is_sharded
+from keyrow.storage.admission import MOST_OCCURRENCES, Admission
+from keyrow.storage.columns import column_on
+from keyrow.storage.eviction import POLICIES
+from keyrow.storage.index import MAX_ROWS
+from keyrow.storage.storage import Storage
+from keyrow.tables import claims, snapshot, state_dicts
 from keyrow.tables.initial import Initial, Normal
 from keyrow.tables.lookup import refuse_during_backward
-from keyrow.tables.mapped import MappedTable
-from keyrow.tables.memory import column_on
 from keyrow.tables.pooled import Request, plan, pool
-from keyrow.tables.source import Source
-from keyrow.tables.storage import Storage
 
 
 class Table(nn.Module):
@@ -156,7 +156,7 @@ class Table(nn.Module):
                 "write before keyrow.shard, or write only the ids that this rank owns"
             )
         self._refuse_change_if_shared()
-        with access.changing([self]):
+        with claims.changing([self]):
             if self._admission:
                 self._storage.check_fit(flat.numpy())
                 self._admission.room.remove(flat.numpy())
@@ -166,14 +166,14 @@ class Table(nn.Module):
         """Drop the rows of `ids` with their optimizer state, and count those that were there."""
         flat = id_tensor(ids).numpy()
         self._refuse_change_if_shared()
-        with access.changing([self]):
+        with claims.changing([self]):
             if self._admission:
                 self._admission.room.remove(flat)
             return self._storage.remove(flat)
 
     def ids(self) -> Tensor:
         """The ids that have a row, in no particular order, on the host."""
-        with access.reading([self]):
+        with claims.reading([self]):
             index = self._storage.index
             return torch.from_numpy(index.ids_at(index.used_slots()))
 
@@ -189,7 +189,7 @@ class Table(nn.Module):
                 "or write those rows to the table first",
                 stacklevel=2,
             )
-        with access.freezing([self]):
+        with claims.freezing([self]):
             return MappedTable.create(path, self.ids(), self, dtype=dtype)
 
     def stats(self) -> dict[str, int]:
@@ -225,7 +225,7 @@ class Table(nn.Module):
         return Ragged._trusted(rows, send(bags.offsets_tensor(), rows.device))
 
     def _read_own(self, ids: np.ndarray) -> tuple[Tensor, np.ndarray]:
-        with access.reading([self]):
+        with claims.reading([self]):
             slots = self._storage.index.find(ids)
             return self._storage.columns["rows"].gather(slots), slots >= 0
 
@@ -271,7 +271,7 @@ class Table(nn.Module):
             return super()._apply(fn, recurse)
         if self._has_pending():
             raise UsageError("a table with gradients pending cannot move; call step() first")
-        with access.changing([self]):
+        with claims.changing([self]):
             self._storage.move_to(device)
             return super()._apply(fn, recurse)
 
@@ -333,6 +333,7 @@ def _refuse_averaging(parent: nn.Module, _: str, child: nn.Module | None) -> Non
 
 
 register_module_module_registration_hook(_refuse_averaging)
+is_sharded.register(Table, lambda table: bool(table._shard))
 
 
 def _checked_limits(capacity: int | None, evict: str, ttl_steps: int | None) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Files that no crash leaves half written, and whose damage is noticed."""

@@ -1,0 +1,1 @@
+"""How a row is laid out in a store's value."""

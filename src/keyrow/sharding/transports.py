@@ -1,0 +1,149 @@
+"""Two ways to carry host memory between all ranks at once.
+
+A round is `outbox(sizes)`, which gives the address at which to write each rank's bytes, and then
+`deliver(sizes)`, which gives the address of each rank's bytes for this one, until the next round.
+"""
+
+import mmap
+import os
+import secrets
+import select
+import time
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from keyrow.buffers import Buffers, address_of, whole_pages
+from keyrow.errors import RankError
+from keyrow.sharding.rank_group import LOST_RANK, RankGroup, peer_errors
+
+
+class GlooTransport:
+    """An all-to-all of the process group, which reaches any machine."""
+
+    def __init__(self, peers: RankGroup) -> None:
+        self._peers, self._buffers = peers, Buffers(keep=8)
+
+    def outbox(self, sizes: np.ndarray) -> np.ndarray:
+        self._leaving, self._outbox = sizes, self._buffers.tensor((int(sizes.sum()),), torch.uint8)
+        return self._outbox.data_ptr() + sizes.cumsum() - sizes
+
+    def deliver(self, sizes: np.ndarray) -> np.ndarray:
+        self._inbox = self._buffers.tensor((int(sizes.sum()),), torch.uint8)
+        with peer_errors():
+            splits = sizes.tolist(), self._leaving.tolist()
+            dist.all_to_all_single(self._inbox, self._outbox, *splits, group=self._peers.group)
+        return self._inbox.data_ptr() + sizes.cumsum() - sizes
+
+
+class SharedMemoryTransport:
+    """Shared memory, for ranks on one Linux machine. Gloo takes 2 ms to carry even nothing.
+
+    Each rank writes to two boxes in turn, and rings the others through pipes. It can refill a box
+    after two rounds, since all have rung again by then, and so have read it. Boxes and pipes have
+    no names, only descriptors under /proc: they vanish with the job, however it ends.
+    """
+
+    def __init__(self, peers: RankGroup, timeout_s: float) -> None:
+        self._rank, self._timeout_s, self._round = peers.rank, timeout_s, 0
+        self._others = [rank for rank in range(peers.size) if rank != peers.rank]
+        self._head = 8 * (peers.size + 1)
+        self._hearing: dict[int, tuple[int, select.poll]] = {}
+        self._ringing: dict[int, int] = {}
+        self._lent: list[int] = []
+        self._descriptors: list[int] = []
+        weakref.finalize(self, _close_all, self._descriptors)
+
+    @classmethod
+    def among(cls, peers: RankGroup, timeout_s: float) -> "SharedMemoryTransport | None":
+        """Collective. None unless every rank can reach every other's memory."""
+        transport, offer, is_linked = cls(peers, timeout_s), None, False
+        if os.environ.get("KEYROW_SHARED_MEMORY") != "0" and hasattr(os, "memfd_create"):
+            with suppress(OSError):
+                offer = transport._offer()
+        offers: Any = peers.gather(offer)
+        with suppress(OSError):
+            is_linked = all(offers) and all(
+                transport._link(rank, *offers[rank]) for rank in transport._others
+            )
+        is_linked = all(peers.gather(is_linked))
+        _close_all(transport._lent)  # so that a pipe ends when its one writer dies
+        return transport if is_linked else None
+
+    def outbox(self, sizes: np.ndarray) -> np.ndarray:
+        box, ends = self._boxes[self._rank][self._round % 2], self._head + sizes.cumsum()
+        words = box.words(ends.item(-1), grow=True)
+        words[0], words[1 : len(sizes) + 1] = self._head, ends
+        return address_of(words) + ends - sizes
+
+    def deliver(self, sizes: np.ndarray) -> np.ndarray:
+        addresses, deadline = np.zeros(len(sizes), np.int64), time.monotonic() + self._timeout_s
+        for rank in self._others:
+            with suppress(BrokenPipeError):  # then waiting for it fails too
+                os.write(self._ringing[rank], b"!")
+        for rank in self._others:
+            descriptor, poll = self._hearing[rank]
+            if not poll.poll(max(deadline - time.monotonic(), 0) * 1000) or not os.read(
+                descriptor, 1
+            ):
+                raise RankError(f"{LOST_RANK} (It is rank {rank}.)")
+            box = self._boxes[rank][self._round % 2]
+            start, stop = box.words(self._head)[self._rank : self._rank + 2].tolist()
+            if stop - start != sizes[rank]:
+                raise RankError(f"{LOST_RANK} (Rank {rank} is out of step.)")
+            addresses[rank] = address_of(box.words(stop)) + start
+        self._round += 1
+        return addresses
+
+    def _offer(self) -> tuple[int, str, list[int], dict[int, int]]:
+        """This process, the name of its boxes, their descriptors, and a pipe for each rank."""
+        name = f"keyrow-{secrets.token_hex(16)}"
+        boxes = [self._keep(os.memfd_create(name)) for _ in range(2)]
+        self._boxes = {self._rank: [_Box(box, mmap.ACCESS_WRITE) for box in boxes]}
+        for rank in self._others:
+            (read_end, write_end), poll = os.pipe(), select.poll()
+            poll.register(self._keep(read_end), select.POLLIN)
+            self._hearing[rank] = read_end, poll
+            self._lent.append(write_end)
+        return os.getpid(), name, boxes, dict(zip(self._others, self._lent, strict=True))
+
+    def _link(
+        self, rank: int, process: int, name: str, boxes: list[int], pipes: dict[int, int]
+    ) -> bool:
+        folder = f"/proc/{process}/fd"
+        if name not in os.readlink(f"{folder}/{boxes[0]}"):  # that number is another process here
+            return False
+        opened = [self._keep(os.open(f"{folder}/{box}", os.O_RDONLY)) for box in boxes]
+        self._boxes[rank] = [_Box(box, mmap.ACCESS_READ) for box in opened]
+        self._ringing[rank] = self._keep(os.open(f"{folder}/{pipes[self._rank]}", os.O_WRONLY))
+        return True
+
+    def _keep(self, descriptor: int) -> int:
+        self._descriptors.append(descriptor)
+        return descriptor
+
+
+class _Box:
+    """A file in memory. It starts with the offsets of its ranks' parts, and only ever grows."""
+
+    def __init__(self, descriptor: int, access: int) -> None:
+        self._descriptor, self._access = descriptor, access
+        self._words = np.empty(0, np.int64)
+
+    def words(self, size: int, grow: bool = False) -> np.ndarray:
+        if size > self._words.nbytes:
+            if grow:
+                os.ftruncate(self._descriptor, whole_pages(size + size // 4))
+            self._words = np.frombuffer(
+                mmap.mmap(self._descriptor, 0, access=self._access), np.int64
+            )
+        return self._words
+
+
+def _close_all(descriptors: list[int]) -> None:
+    while descriptors:
+        os.close(descriptors.pop())

@@ -1,0 +1,1 @@
+"""Read-only rows: what every source has in common, and mapped tables."""
