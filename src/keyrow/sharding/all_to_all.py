@@ -31,8 +31,8 @@ class AllToAll:
     def in_step(self) -> Iterator[None]:
         """A block of exchanges that the other ranks count on, so signals wait for its end.
 
-        After an exception in it, nobody knows which message is the next. So the channel then refuses
-        all work, rather than take one kind of message for another.
+        After an exception in it, nobody knows which message is the next. So all work is then
+        refused, rather than one kind of message taken for another.
         """
         if os.getpid() != self._process:
             raise UsageError("a forked process cannot stand in for a rank of a sharded table")
@@ -62,7 +62,7 @@ class AllToAll:
             heard = self._swap_rows(sent)
         if (astray := heard[:, 0] != purpose).any():
             raise UsageError(
-                f"ranks {self._peers.rank} and {astray.argmax()} are at different calls. Every rank "
+                f"ranks {self._peers.rank} and {astray.argmax()} are at different calls. Each rank "
                 "must make the same lookups, in the same mode, and the same steps and saves, in "
                 "one order. A signal interrupts the ranks at different moments, so let its handler "
                 "only set a flag, on which all ranks agree after a step."

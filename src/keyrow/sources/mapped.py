@@ -54,6 +54,8 @@ class MappedTable:
         self._addresses = {
             name: address_of(self._bytes) + entry.start for name, entry in reader.entries.items()
         }
+        buckets = self._addresses["index"], reader.entries["index"].shape[0]
+        self._directory = index_kernels.directory_of(*buckets)
 
     @classmethod
     def create(
@@ -119,8 +121,7 @@ class MappedTable:
         else:
             self._check_out(out, count)
         slots, found = np.empty(count, np.int32), np.empty(count, np.bool_)
-        buckets = self._entries["index"].shape[0]
-        index_kernels.find(count, at["index"], buckets, ids, slots, grain=FIND_GRAIN)
+        index_kernels.find(count, self._directory, ids, slots, grain=FIND_GRAIN)
         row_bytes = self._dim * out.element_size()
         _GATHERS.get(stored, kernels.copy_rows)(
             *(count, slots, at["rows"], at["scales"] if stored == torch.int8 else None),

@@ -191,7 +191,8 @@ class MappedTableBuilder:
             rows = np.arange(len(ids), dtype=np.int32) + number * _PIECE_ROWS
             if index_kernels.assign(len(ids), buckets, count, ids, rows):
                 kept = np.empty_like(rows)
-                index_kernels.find(len(ids), buckets, count, ids, kept)
+                directory = index_kernels.directory_of(buckets.ctypes.data, count)
+                index_kernels.find(len(ids), directory, ids, kept)
                 at = int((kept != rows).argmax())
                 raise DuplicateIdError(int(ids[at]), int(kept[at]), int(rows[at]))
         return shape

@@ -36,8 +36,7 @@ class Index:
         self.has_freed = False
         self.id_of_slot = Column(1, torch.int64)
         self._free = Column(1, torch.int32)
-        self.bucket_count = buckets_for(64)
-        self.buckets = _empty_buckets(self.bucket_count)
+        self._adopt(_empty_buckets(buckets_for(64)), buckets_for(64))
 
     def __len__(self) -> int:
         return self.extent - self.free_count
@@ -54,7 +53,7 @@ class Index:
 
     def find_job(self, count: int, ids: int, slots: int) -> Job:
         """The job for `kernels.find` on the ids and slots at these addresses."""
-        return count, FIND_GRAIN, self.buckets.address, self.bucket_count, ids, slots
+        return count, FIND_GRAIN, self.address, ids, slots
 
     def insert(self, ids: np.ndarray) -> np.ndarray:
         """Each id's slot, after adding the ids that are new."""
@@ -100,7 +99,7 @@ class Index:
             buckets = _empty_buckets(count)
             if size:
                 kernels.rehash(self.bucket_count, self.buckets.address, buckets.address, count)
-            self.buckets, self.bucket_count = buckets, count
+            self._adopt(buckets, count)
 
     def rebuild(self, extent: int, free: np.ndarray) -> bool:
         """Start over from a filled `id_of_slot` and a free stack; false if an id repeats."""
@@ -108,11 +107,17 @@ class Index:
         self.has_freed = len(free) > 0
         self._free.reserve(len(free))
         self._free.flat(len(free))[:] = free
-        self.bucket_count = buckets_for(max(len(self), 64), 0.45)
-        self.buckets = _empty_buckets(self.bucket_count)
+        count = buckets_for(max(len(self), 64), 0.45)
+        self._adopt(_empty_buckets(count), count)
         used = self.used_slots()
         ids = self.ids_at(used) if len(free) else self.id_of_slot.flat(extent)
         return not kernels.assign(len(used), self.buckets.address, self.bucket_count, ids, used)
+
+    def _adopt(self, buckets: Column, count: int) -> None:
+        self.buckets, self.bucket_count = buckets, count
+        self._directory = kernels.directory_of(buckets.address, count)
+        # Where `kernels.find` finds the index, until it grows.
+        self.address = address_of(self._directory)
 
 
 def _empty_buckets(count: int) -> Column:

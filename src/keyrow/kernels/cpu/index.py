@@ -73,11 +73,21 @@ def _put(buckets: Int64s, bucket_count: int, bucket: int, key: int, slot: int) -
         bucket = _next(bucket, bucket_count)
 
 
+def directory_of(buckets: int, bucket_count: int) -> np.ndarray:
+    """The words by which `find` knows an index, here one whose buckets lie at one address."""
+    return np.array([buckets, bucket_count], np.int64)
+
+
 @brief_kernel
-def find(
-    start: int, stop: int, buckets: Int64s, bucket_count: int, ids: Int64s, slots: Int32s
-) -> int:
+def find(start: int, stop: int, directory: Int64s, ids: Int64s, slots: Int32s) -> int:
     """Write each id's slot, or MISSING, and count the missing."""
+    return find_slots(directory, ids, slots, start, stop)
+
+
+@inline
+def find_slots(directory: Int64s, ids: Int64s, slots: Int32s, start: int, stop: int) -> int:
+    """`find`, for other kernels."""
+    buckets, bucket_count = pointer_to(directory[0], np.int64), directory[1]
     for i in range(start, stop):  # a loop of its own, so that the hashing is vectorised
         slots[i] = home_of(ids[i], bucket_count)
     for i in range(start, min(start + _LOOKAHEAD, stop)):
