@@ -46,8 +46,8 @@ if _TYPE_CHECKING:
     from keyrow.stores.redis_store import RedisStore as RedisStore
     from keyrow.stores.sqlite_store import SqliteStore as SqliteStore
     from keyrow.stores.store import Store as Store
+    from keyrow.table import Table as Table
     from keyrow.tables.initial import Normal as Normal
-    from keyrow.tables.table import Table as Table
 
 _HOMES = {
     "errors": ["KeyrowError"],
@@ -55,7 +55,7 @@ _HOMES = {
     "ids": ["to_ids"],
     "sources.source": ["Source"],
     "tables.initial": ["Normal"],
-    "tables.table": ["Table"],
+    "table": ["Table"],
     "sources.mapped": ["MappedTable"],
     "embeddings": ["Embeddings", "Feature"],
     "data": ["Csv", "Float", "FloatList", "Id", "IdList", "Int", "Join", "JoinFile", "Loader"],

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from keyrow.errors import InvalidValueError
+from keyrow.torch_private import version_of
 
 _host_copies = WeakTensorKeyDictionary()
 
@@ -31,13 +32,13 @@ def device_named(device: Any) -> torch.device:
 def remember_host_copy(sent: Tensor, original: Tensor) -> None:
     """Note what a device tensor was copied from. The index needs its ids on the host."""
     if not sent.is_inference():
-        _host_copies[sent] = original, sent._version
+        _host_copies[sent] = original, version_of(sent)
 
 
 def host_copy_of(sent: Tensor) -> Tensor | None:
     """What a loader copied the tensor from, unless it has changed since."""
     original, version = _host_copies.get(sent, (None, None))
-    return original if original is not None and version == sent._version else None
+    return original if original is not None and version == version_of(sent) else None
 
 
 def on_host(tensor: Tensor) -> Tensor:

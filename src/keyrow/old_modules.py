@@ -18,6 +18,7 @@ _MOVED = {
     "keyrow.tables.mapped": "keyrow.sources.mapped",
     "keyrow.tables.mapped_builder": "keyrow.sources.mapped_builder",
     "keyrow.tables.mapped_rows": "keyrow.sources.mapped_rows",
+    "keyrow.tables.table": "keyrow.table",
     "keyrow.tables.source": "keyrow.sources.source",
 }
 

@@ -6,9 +6,9 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from keyrow.errors import InvalidTypeError, InvalidValueError
+from keyrow.torch_private import pytree
 
 # Tables are keyed by the ids that `from_codes` gives, so this can never change.
 _CODE_BITS = 52
@@ -44,13 +44,6 @@ class Ragged:
         # A traced tensor has no contents to check.
         if not torch.compiler.is_compiling():
             _check_offsets(self.offsets, len(self.values))
-
-    @classmethod
-    def _trusted(cls, values: Tensor, offsets: Tensor, weights: Tensor | None = None) -> Self:
-        """Bags from parts that are known to be valid."""
-        bags = object.__new__(cls)
-        bags.values, bags.offsets, bags.weights = values, offsets, weights
-        return bags
 
     @classmethod
     def from_lists(cls, lists: Sequence[Any], weights: Sequence[Any] | None = None) -> Self:
@@ -100,7 +93,7 @@ class Ragged:
                     f"not {tuple(weights.shape)}"
                 )
             weights = weights[kept]
-        return cls._trusted(ids[kept], _offsets_of(kept.sum(1)), weights)
+        return unchecked_ragged(ids[kept], _offsets_of(kept.sum(1)), weights, cls)
 
     @classmethod
     def from_codes(cls, codes: Tensor, found: Tensor | None = None) -> Self:
@@ -118,14 +111,15 @@ class Ragged:
             raise InvalidValueError(f"codes has {levels} levels, and at most {most} are possible")
         ids = codes + (torch.arange(levels, device=codes.device) << _CODE_BITS)
         if found is None:
-            return cls._trusted(ids.flatten(), torch.arange(bags + 1, device=ids.device) * levels)
+            offsets = torch.arange(bags + 1, device=ids.device) * levels
+            return unchecked_ragged(ids.flatten(), offsets, kind=cls)
         found = _tensor(found, "found")
         if found.dtype != torch.bool:
             raise InvalidTypeError(f"found must be a bool mask, not {found.dtype}")
         if found.shape != (bags,):
             raise InvalidValueError(f"found must have shape ({bags},), not {tuple(found.shape)}")
         found = found.to(ids.device)
-        return cls._trusted(ids[found].flatten(), _offsets_of(found * levels))
+        return unchecked_ragged(ids[found].flatten(), _offsets_of(found * levels), kind=cls)
 
     @classmethod
     def from_nested(cls, nested: Tensor, weights: Tensor | None = None) -> Self:
@@ -195,11 +189,11 @@ class Ragged:
         """The same bags on `device`. No dtype changes: a cast would destroy ids."""
         if not isinstance(device, torch.device | str | int):
             raise InvalidTypeError(f"Ragged.to takes a device, not {device!r}")
-        return _pytree.tree_map(lambda part: part.to(device, non_blocking=non_blocking), self)
+        return pytree.tree_map(lambda part: part.to(device, non_blocking=non_blocking), self)
 
     def pin_memory(self) -> Self:
         """The same bags in page-locked memory."""
-        return _pytree.tree_map(Tensor.pin_memory, self)
+        return pytree.tree_map(Tensor.pin_memory, self)
 
     def __len__(self) -> int:
         return self.offsets.shape[0] - 1
@@ -209,16 +203,25 @@ class Ragged:
         return f"Ragged(values={self.values!r}, offsets={self.offsets!r}{weights})"
 
 
+def unchecked_ragged(
+    values: Tensor, offsets: Tensor, weights: Tensor | None = None, kind: type = Ragged
+) -> Any:
+    """Bags from parts that are known to be valid."""
+    bags: Any = object.__new__(kind)
+    bags.values, bags.offsets, bags.weights = values, offsets, weights
+    return bags
+
+
 def _named_parts(bags: Ragged) -> tuple[list[tuple[Any, Tensor]], None]:
     names = ("values", "offsets") if bags.weights is None else ("values", "offsets", "weights")
-    return [(_pytree.GetAttrKey(name), getattr(bags, name)) for name in names], None
+    return [(pytree.GetAttrKey(name), getattr(bags, name)) for name in names], None
 
 
 # DDP, FSDP and torch.compile find the tensors of a module's inputs and outputs this way.
-_pytree.register_pytree_node(
+pytree.register_pytree_node(
     Ragged,
     lambda bags: ([part for _, part in _named_parts(bags)[0]], None),
-    lambda parts, _: Ragged._trusted(*parts),
+    lambda parts, _: unchecked_ragged(*parts),
     serialized_type_name="keyrow.Ragged",
     flatten_with_keys_fn=_named_parts,
 )

@@ -172,7 +172,7 @@ def test_gradients_are_divided_by_the_world_size():
 def count_collectives(tables):
     emb = over_gloo(kr.Embeddings({str(n): kr.Feature(kr.Table(2)) for n in range(tables)}))
     optimizer, batch = kr.optim.SGD(emb), dict.fromkeys(emb.features, torch.arange(9))
-    router, calls, call = emb.source_0._shard.router, [], dist.all_to_all_single
+    router, calls, call = emb.source_0._state.distribution.router, [], dist.all_to_all_single
     for _ in range(50):
         emb(batch)
     with pytest.MonkeyPatch.context() as patch:
@@ -269,7 +269,7 @@ def transport_when_rank_1_cannot_see_the_others(blind):
     ):
         table = kr.shard(kr.Table(2, seed=0), dist.new_group())
     rows = table(torch.arange(300_000))
-    return type(table._shard.router.channel._transport).__name__, rows.equal(
+    return type(table._state.distribution.router.channel._transport).__name__, rows.equal(
         kr.Table(2, seed=0)(torch.arange(300_000))
     )
 

@@ -10,6 +10,7 @@ import torch
 import keyrow as kr
 from keyrow.kernels.cpu import compiler
 from keyrow.kernels.cpu.pointers import Int64s
+from keyrow.lookups import growth
 from keyrow.storage.index import Index
 from tests.faults import at_every_moment, failed_at, finishes, signalled_at, start_child
 from tests.reference import contents, table_of
@@ -31,7 +32,7 @@ class Trainer:
         self.optimizer = kr.optim.Adam(self.table, lr=0.1)
         self.train(OLD)
         self.earlier = self.table.state_dict()
-        self.table._storage.track_changes()
+        self.table._state.storage.track_changes()
         self.train(OLD[6:])
         self.table.remove(OLD[:2])
 
@@ -128,7 +129,7 @@ def test_a_failure_in_one_table_takes_back_the_others_of_the_lookup():
 def test_a_table_that_cannot_be_put_back_refuses_everything_but_a_load(tmp_path, monkeypatch):
     kr.save(tmp_path, table := table_of({1: 1}))
     with monkeypatch.context() as patch:
-        patch.setattr(kr.tables.lookup, "evict_all", lambda _: 1 / 0)
+        patch.setattr(growth, "evict_all", lambda _: 1 / 0)
         patch.setattr(Index, "rebuild", lambda *_: [][0])
         with pytest.raises(ZeroDivisionError):
             table(torch.tensor([2]))

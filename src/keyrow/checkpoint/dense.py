@@ -1,6 +1,5 @@
 """The state that torch manages: the model without its tables, and the optimizers' own."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from keyrow import torch_private
 from keyrow.checkpoint.job import TrainingJob, check_names
 from keyrow.errors import InvalidValueError, UsageError
 from keyrow.tables import snapshot
@@ -69,7 +69,8 @@ def _load_model(job: TrainingJob, saved: State) -> None:
         state = job.model.state_dict()  # for its keys, and the modules' versions
         state.update({name: saved[job.plain(name)] for name in state})
         try:
-            job.model.load_state_dict(state)
+            # `check` has compared the names, and a `state_dict` may leave frozen weights out.
+            job.model.load_state_dict(state, strict=False)
         except RuntimeError as error:
             if not str(error).startswith("Error(s) in loading state_dict"):
                 raise
@@ -104,10 +105,14 @@ def _as_saved(loaded: Any, saved: Any, is_cast: bool) -> Any:
 def _copy_of(state: State) -> dict[str, Any]:
     """On the host, where there is room for it. Lazy and meta tensors have nothing to copy."""
     return {
-        name: value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+        name: torch_private.pytree.tree_map_only(Tensor, _copy, value)
         for name, value in state.items()
         if not nn.parameter.is_lazy(value) and not getattr(value, "is_meta", False)
     }
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
 def _put_back(job: TrainingJob, before: State) -> None:
@@ -119,12 +124,14 @@ def _may_resize(job: TrainingJob, name: str) -> bool:
     """Extra state has any shape, and so have the buffers of some modules, such as observers."""
     path, _, last = name.rpartition(".")
     module = job.part_at(path)
-    is_buffer = isinstance(module, nn.Module) and last in module._buffers
+    is_buffer = isinstance(module, nn.Module) and last in torch_private.buffers_of(module)
     return last == "_extra_state" or (is_buffer and _loads_its_own_way(module))
 
 
 def _loads_its_own_way(module: nn.Module) -> bool:
-    return _overrides(module, "_load_from_state_dict") or bool(module._load_state_dict_pre_hooks)
+    return _overrides(module, "_load_from_state_dict") or bool(
+        torch_private.load_pre_hooks_of(module)
+    )
 
 
 def _overrides(module: nn.Module, method: str) -> bool:

@@ -16,7 +16,8 @@ from keyrow.optim.base import TableOptimizer
 from keyrow.sharding.rank_group import RankGroup
 from keyrow.sharding.static import is_shard
 from keyrow.sources.source import Source
-from keyrow.tables.table import Table
+from keyrow.tables.state import named_tables, state_of
+from keyrow.torch_private import submodules_of
 
 _WRAPPED_AS = {
     "DistributedDataParallel": "module",
@@ -39,23 +40,17 @@ class TrainingJob:
                 )
         if loader is not None and not isinstance(loader, Loader):
             raise InvalidTypeError(f"loader must be a keyrow.Loader, not {type(loader).__name__}")
-        modules = model.named_modules()
-        self.tables = {self.plain(name): part for name, part in modules if isinstance(part, Table)}
+        self.tables = {self.plain(name): table for name, table in named_tables(model).items()}
         self.peers = RankGroup.holding(self.tables.values()) or RankGroup.of()
 
     def meet(self, purpose: str) -> None:
         """Refuse ranks that a signal or an exception has brought here from different calls."""
-        if shard := next((table._shard for table in self.tables.values() if table._shard), None):
-            shard.router.meet(purpose)
+        for router in {table.distribution.router for table in self.tables.values()} - {None}:
+            router.meet(purpose)  # type: ignore[union-attr]
 
-    def refuse_pending(self) -> None:
+    def refuse_pending(self, verb: str) -> None:
         for name, table in self.tables.items():
-            if table._has_pending():
-                raise UsageError(
-                    f"the table {name!r} has gradients pending, which a checkpoint cannot hold: "
-                    "the job is in the middle of a step. Call step() or zero_grad() first, and let "
-                    "a signal handler only set a flag that the loop looks at after each step."
-                )
+            table.refuse_pending(f"the table {name!r} cannot be {verb}")
 
     def refuse_static_shards(self) -> None:
         """Dense state is saved by rank 0 alone, which would lose the other ranks' rows."""
@@ -81,7 +76,7 @@ class TrainingJob:
 
     def holds_read_only_source(self, name: str) -> bool:
         part = self.part_at(name)
-        return isinstance(part, Source) and not isinstance(part, Table)
+        return isinstance(part, Source) and not state_of(part)
 
     def part_at(self, name: str) -> Any:
         """What the model has under a plain name, or None."""
@@ -103,7 +98,7 @@ class TrainingJob:
         for step in name.split("."):
             if step != _inner_name(module):
                 kept.append(step)
-            module = module._modules.get(step) if module is not None else None
+            module = submodules_of(module).get(step) if module is not None else None
         return ".".join(kept)
 
 

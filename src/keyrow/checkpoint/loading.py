@@ -50,7 +50,7 @@ def load(
     job, loaded = TrainingJob(model, optimizers, loader), []
 
     def read() -> str:
-        job.refuse_pending()
+        job.refuse_pending("loaded")
         with Checkpoint(durable.local_path(path)) as checkpoint:
             loaded.append(_read(job, checkpoint))
             checkpoint.verify(job.peers.rank, job.peers.size)
@@ -112,7 +112,7 @@ def _read(job: TrainingJob, checkpoint: Checkpoint) -> _Loaded:
                 f"cannot load the table {name!r} of {checkpoint.folder}: {error}"
             ) from None
         if is_exact and (log := restoration.storage.changes):
-            log.saves[f"{last.name}/{name}"] = log.period - 1
+            log.name_last_period(f"{last.name}/{name}")
         loaded.swaps.append(restoration.commit)
     return loaded
 

@@ -6,25 +6,23 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from keyrow.checkpoint.reading import Part
-from keyrow.sharding.rank_group import RankGroup
 from keyrow.storage.columns import AnyColumn
 from keyrow.tables.resharding import dealt_anew, without_state
 from keyrow.tables.snapshot import Restoration, fields_of
-from keyrow.tables.table import Table
+from keyrow.tables.state import TableState
 
 # Fewer numbers than this are read in less time than it takes to start a thread.
 _WORTH_A_THREAD = 1 << 18
 
 
-def restore(table: Table, parts: Sequence[Part], keep_state: bool) -> tuple[Restoration, bool]:
+def restore(table: TableState, parts: Sequence[Part], keep_state: bool) -> tuple[Restoration, bool]:
     """The new contents, and whether they are exactly what was saved, so that increments can follow.
 
     Without `keep_state`, the rows come without their optimizer state.
     """
-    peers = table._shard.peers if table._shard else RankGroup()
-    if len(parts) != peers.size:
-        return dealt_anew(table, parts, peers.rank, peers.size, keep_state), False
-    part = parts[peers.rank]
+    if len(parts) != table.distribution.size:
+        return dealt_anew(table, parts, keep_state), False
+    part = parts[table.distribution.rank]
     header = part.header if keep_state else without_state(part.header)
     restoration = Restoration(table, header)
     restoration.reserve(header["extent"])
@@ -36,7 +34,8 @@ def restore(table: Table, parts: Sequence[Part], keep_state: bool) -> tuple[Rest
                 layer.fill(name, column, layer.slots)
 
     # Rows and optimizer state are read beside the rest, and while the index is built.
-    beside = storage.columns if header["extent"] * table.dim >= _WORTH_A_THREAD else {}
+    is_large = header["extent"] * table.dim >= _WORTH_A_THREAD
+    beside = {name: storage.columns[name] for name in header["columns"] if is_large}
     with ThreadPoolExecutor(torch.get_num_threads(), "keyrow-load") as helpers:
         reads = [helpers.submit(fill, {name: column}) for name, column in beside.items()]
         fill({name: column for name, column in fields_of(storage).items() if name not in beside})

@@ -28,7 +28,7 @@ from keyrow.errors import InvalidValueError, KeyrowError
 from keyrow.sharding.rank_group import RankGroup
 from keyrow.storage.columns import AnyColumn
 from keyrow.tables import claims, snapshot
-from keyrow.tables.table import Table
+from keyrow.tables.state import TableState
 
 # Small enough to be still in the cache when it is hashed and written.
 _PIECE_BYTES = 2 << 20
@@ -60,30 +60,29 @@ def save(
     job, folder = TrainingJob(model, optimizers, loader), durable.local_path(path)
     incremental, peers = flag(incremental, "incremental"), job.peers
     # An unsharded table is the same on every rank.
-    tables = {name: t for name, t in job.tables.items() if t._shard or peers.rank == 0}
+    tables = {
+        name: t for name, t in job.tables.items() if t.distribution.is_sharded or not peers.rank
+    }
     shared: dict[str, Tensor] = {}
 
-    def collect() -> None:
-        job.refuse_pending()
+    def begin_period() -> None:
+        job.refuse_pending("saved")
         job.refuse_static_shards()
         dense.refuse_unloadable(job)
         _refuse_clashing_names(job.tables)
-        if peers.rank == 0:
-            shared.update(_shared_tensors(job, extra))
+        for table in tables.values():
+            snapshot.end_period(table)
 
     with signals.deferred(), ExitStack() as stack:
         job.meet("save")
-        peers.agree(collect)
-        chain, name = peers.agree(lambda: _begin(folder, stack), only=0)[0]
-        if not (
-            incremental and _can_follow(chain, tables, peers) and _is_sound(folder, chain, peers)
-        ):
-            chain = []
+        # The claim comes first, so that the loader's position and the tables are of one moment.
         with claims.changing(tables.values()) as claim:
-            if chain and not _can_follow(chain, tables, peers):  # another thread came between
-                chain = []
-            peers.agree(lambda: _mark(tables, name))
+            peers.agree(begin_period)
             claim.freeze()
+            peers.agree(lambda: shared.update(_shared_tensors(job, extra)), only=0)
+            chain, name = peers.agree(lambda: _begin(folder, stack), only=0)[0]
+            follows = incremental and _can_follow(chain, tables, peers)
+            chain = chain if follows and _is_sound(folder, chain, peers) else []
             parent = chain[-1].name if chain else None
             written = peers.agree(
                 lambda: _write_files(folder / name, peers.rank, tables, parent, shared)
@@ -92,7 +91,7 @@ def save(
         peers.agree(lambda: manifest.commit(folder, [*chain, save]), only=0)
 
 
-def _refuse_clashing_names(tables: dict[str, Table]) -> None:
+def _refuse_clashing_names(tables: dict[str, TableState]) -> None:
     for name in tables:
         if (match := _INSIDE_A_TABLE.fullmatch(name)) and match[1] in tables:
             raise InvalidValueError(
@@ -102,7 +101,7 @@ def _refuse_clashing_names(tables: dict[str, Table]) -> None:
 
 def _shared_tensors(job: TrainingJob, extra: Any) -> dict[str, Tensor]:
     contents = {
-        "tables": {name: job.peers.size if t._shard else 1 for name, t in job.tables.items()},
+        "tables": {name: t.distribution.size for name, t in job.tables.items()},
         "optimizers": [job.describe(optimizer) for optimizer in job.optimizers],
         "loader": None if job.loader is None else job.loader.state_dict(),
     }
@@ -130,12 +129,12 @@ def _remove_unless_committed(folder: Path, name: str) -> None:
         shutil.rmtree(folder / name, ignore_errors=True)
 
 
-def _can_follow(chain: list[Save], tables: dict[str, Table], peers: RankGroup) -> bool:
+def _can_follow(chain: list[Save], tables: dict[str, TableState], peers: RankGroup) -> bool:
     """Whether the chain's last save is a past state of these very tables, on every rank."""
     if not chain or chain[-1].world_size != peers.size:
         return False
-    logs = {f"{chain[-1].name}/{name}": table._storage.changes for name, table in tables.items()}
-    return all(peers.gather(all(log and mark in log.saves for mark, log in logs.items())))
+    own = all(snapshot.can_follow(t, f"{chain[-1].name}/{name}") for name, t in tables.items())
+    return all(peers.gather(own))
 
 
 def _is_sound(folder: Path, chain: list[Save], peers: RankGroup) -> bool:
@@ -145,28 +144,25 @@ def _is_sound(folder: Path, chain: list[Save], peers: RankGroup) -> bool:
     return damage is None
 
 
-def _mark(tables: dict[str, Table], name: str) -> None:
-    for table_name, table in tables.items():
-        table._storage.track_changes().mark_save(f"{name}/{table_name}")
-
-
 def _write_files(
-    folder: Path, rank: int, tables: dict[str, Table], parent: str | None, shared: dict[str, Tensor]
+    folder: Path,
+    rank: int,
+    tables: dict[str, TableState],
+    parent: str | None,
+    shared: dict[str, Tensor],
 ) -> dict[str, str]:
     """Write this rank's files, and give their checksums."""
     tensors, fields = trees.flatten(random_state(), "random"), {}
     for name, table in tables.items():
-        storage, prefix = table._storage, f"table:{name}"
-        if parent is None:
-            slots = storage.index.used_slots()
-        else:
-            assert storage.changes
-            period = storage.changes.saves[f"{parent}/{name}"]
-            slots = storage.changes.changed_after(period, storage.index)
+        prefix = f"table:{name}"
+        slots = snapshot.slots_to_save(
+            table, f"{folder.name}/{name}", parent and f"{parent}/{name}"
+        )
+        if parent:
             tensors[f"{prefix}/slots"] = torch.from_numpy(slots)
         tensors |= trees.flatten(snapshot.header_of(table), prefix)
         tensors |= {f"{prefix}/side/{k}": side for k, side in snapshot.sides_of(table).items()}
-        for field, column in snapshot.fields_of(storage).items():
+        for field, column in snapshot.fields_of(table.storage).items():
             fields[f"{prefix}/field/{field}"] = column, slots
     own = manifest.rank_file(rank)
     written = {own: _write(folder / own, tensors, fields)}

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from keyrow import torch_private
 from keyrow.disk.tensorfile import DTYPE_CODES, TensorReader
 from keyrow.errors import InvalidTypeError, InvalidValueError
 
@@ -99,7 +100,7 @@ class _Encoder:
             raise _unsupported(path, f"{kind} tensor")
         if tensor.is_sparse:
             # Not coalesced, which would change the order of later sums.
-            parts = tensor._indices(), tensor._values(), list(tensor.shape)
+            parts = *torch_private.sparse_parts(tensor), list(tensor.shape)
             try:
                 _sparse(*parts)
             except RuntimeError as error:

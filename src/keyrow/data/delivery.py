@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from keyrow.data.rows import Bags, Gathered, Rows
 from keyrow.devices import remember_host_copy, send
-from keyrow.ragged import Ragged
+from keyrow.ragged import unchecked_ragged
+from keyrow.torch_private import pytree
 
 Batch = dict[str, Any]
 
@@ -44,7 +44,7 @@ class Delivery:
             bounds = column.offsets.tolist()
             return [values[start:stop] for start, stop in pairwise(bounds)]
         weights = None if column.weights is None else self._convert(column.weights)
-        return Ragged._trusted(values, self._convert(column.offsets), weights)
+        return unchecked_ragged(values, self._convert(column.offsets), weights)
 
 
 class CudaDelivery(Delivery):
@@ -63,7 +63,7 @@ class CudaDelivery(Delivery):
         stream = torch.cuda.current_stream(self._device)
         stream.wait_event(copied)
         for column in batch.values():
-            for tensor in () if isinstance(column, list) else _pytree.tree_leaves(column):
+            for tensor in () if isinstance(column, list) else pytree.tree_leaves(column):
                 tensor.record_stream(stream)
         return batch
 

@@ -35,10 +35,20 @@ class Pass(Iterator[Batch]):
         self._token: object | None = None
         self._prepared: Prepared | None = None
         self._handed_out, self._process, self._is_over = 0, 0, False
+        self._busy_in: int | None = None
 
     def __next__(self) -> Batch:
         if self._is_over:
             raise StopIteration
+        if (process := os.getpid()) == self._busy_in:
+            raise UsageError("this iterator is already making a batch; give each thread its own")
+        try:
+            self._busy_in = process
+            return self._next()
+        finally:
+            self._busy_in = None
+
+    def _next(self) -> Batch:
         # It is put back only with a batch in hand, since any exception may have ended it.
         prepared, self._prepared = self._prepared, None
         if prepared is None or self._process != os.getpid():

@@ -131,7 +131,7 @@ def _scatter(
     if reduction == "logsumexp":
         out = torch.log(totals, out=matrices(1)).add_(shift)
         return out if top is None else torch.where(top.isinf(), top, out), kept
-    out = runner.empty(*rows.shape, rows.dtype, rows.device)
+    out = runner.empty(len(rows), rows.shape[1], rows.dtype, rows.device)
     groups.run("exp", rows=rows, first=totals.reciprocal_(), second=shift, out=out)
     return out, rows.new_empty(0)
 

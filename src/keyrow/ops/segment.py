@@ -15,10 +15,10 @@ from torch import Tensor
 from keyrow.errors import InvalidValueError
 from keyrow.ops import checks, reference
 from keyrow.ops.library import differentiable, opaque, public
-from keyrow.pooling import engine_named
+from keyrow.pooling import engine_named, matrices
 from keyrow.pooling.bags import MODES, Bags, checked_offsets
 from keyrow.pooling.distinct import sorted_by_group
-from keyrow.pooling.jobs import Block, Pooling
+from keyrow.pooling.matrices import Pooling
 
 _ENTRIES = "Tensor unique_emb, Tensor? weight, Tensor reverse_indices"
 _SEGMENTS = "Tensor segment_ids, SymInt num_segments"
@@ -235,7 +235,7 @@ def _plan(
         slots, weights = slots[kept], weights if weights is None else weights[kept]
     weights = weights if weights is None else weights.contiguous()
     bags = Bags(len(bounds) - 1, offsets=bounds, weights=weights)
-    return Pooling.of_matrix(rows, slots.numpy(), bags, MODES.get(combiner, MODES["sum"])), kept
+    return Pooling(rows, slots.numpy(), bags, MODES.get(combiner, MODES["sum"])), kept
 
 
 def _pooled_shape(rows: Tensor, _: Any, __: Any, offsets: Tensor, combiner: str, *rest: Any) -> Any:
@@ -252,8 +252,9 @@ _POOLING = (
 @opaque(f"({_POOLING}) -> Tensor", _pooled_shape)
 def _pool(rows: Tensor, *arguments: Any) -> Tensor:
     (pooling, _), engine = _plan(rows, *arguments[:-1]), engine_named(arguments[-1])
-    out = engine.empty(pooling.bags.count, pooling.width, rows.dtype, rows.device)
-    engine.pool([Block(pooling, out)])
+    out = engine.empty(pooling.bags.count, rows.shape[1], rows.dtype, rows.device)
+    matrices.point_at(records := matrices.records_of([pooling]), [out])
+    engine.pool(records, out)
     return out
 
 
@@ -268,11 +269,14 @@ def _pool_backward(
     gradient: Tensor, needed: list[bool], rows: Tensor, weights: Tensor, *arguments: Any
 ) -> tuple[Tensor, Tensor]:
     (pooling, kept), engine = _plan(rows, weights, *arguments[:-1]), engine_named(arguments[-1])
-    block = Block(pooling, gradient.contiguous())
+    gradient, of_rows, of_weights = gradient.contiguous(), rows.new_empty(0), rows.new_empty(0)
+    matrices.point_at(records := matrices.records_of([pooling]), [gradient])
     if pooling.mode == MODES["max"]:
-        block = engine.route_maximum(block)
-    of_rows = engine.row_gradients([([block], len(rows))])[0] if needed[0] else rows.new_empty(0)
-    of_weights = engine.weight_gradients([block])[0] if needed[1] else rows.new_empty(0)
+        gradient = matrices.unpool_maxima(engine, records, [0], gradient)
+    if needed[0]:
+        [of_rows] = matrices.row_gradients(engine, records, [len(rows)], gradient)
+    if needed[1]:
+        [of_weights] = matrices.weight_gradients(engine, records, gradient)
     if needed[1] and kept is not None:
         of_weights = of_weights.new_zeros(len(weights)).index_put_((kept,), of_weights)
     return of_rows, of_weights

@@ -9,23 +9,15 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.autograd import profiler
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from keyrow import signals
+from keyrow import signals, torch_private
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
-from keyrow.optim.pending import gradients_of, modules_of, routers_of
-from keyrow.pooling import engine_for
-from keyrow.pooling.jobs import Update
-from keyrow.storage.columns import AnyColumn, column_on
-from keyrow.storage.rollback import all_or_nothing
-from keyrow.storage.storage import Storage, end_step_all, expire_all
-from keyrow.tables import claims
-from keyrow.tables.table import Table, tables_in
+from keyrow.kernels.cpu import threads
+from keyrow.lookups import gradients
+from keyrow.tables.state import TableState, tables_in
 
 Modules = nn.Module | Iterable[nn.Module] | Iterable[dict[str, Any]]
 Group = dict[str, Any]
-Columns = dict[str, AnyColumn]
 # The names of a rule's three full-width columns and of its scalar one; None where unused.
 StateNames = tuple[str | None, str | None, str | None, str | None]
 
@@ -39,7 +31,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def __init__(self, module: Modules, defaults: Group) -> None:
         self._check(defaults)
-        self._tables: list[list[Table]] = []
+        self._tables: list[list[nn.Module]] = []
         several = isinstance(module, Iterable) and not isinstance(module, nn.Module | dict)
         given: list[Any] = list(module) if several else [module]  # type: ignore[arg-type]
         grouped = given and all(isinstance(group, dict) for group in given)
@@ -57,14 +49,14 @@ class TableOptimizer(torch.optim.Optimizer):
             raise InvalidValueError(
                 "there is no keyrow.Table in the module; torch.optim trains dense parameters"
             )
-        if any(table in group for group in self._tables for table in tables):
+        if any(table in group for group in self._tables for table in tables.values()):
             raise InvalidValueError("a table is in more than one parameter group")
         if foreign := sorted((param_group.keys() - self.defaults.keys()) & _SETTINGS):
             raise InvalidTypeError(f"{type(self).__name__} has no setting {foreign[0]!r}")
-        group = {**self.defaults, **param_group, "params": [table._anchor for table in tables]}
+        group = {**self.defaults, **param_group, "params": [table.anchor for table in tables]}
         self._check(group)
         self.param_groups.append(group)
-        self._tables.append(tables)
+        self._tables.append(list(tables.values()))
         if self._constructed:
             self._claim_tables()
 
@@ -74,18 +66,21 @@ class TableOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        tables = [table for group in self._tables for table in group]
-        trained = [table for table in tables if table._is_trainable()]
-        routers = routers_of(tables)
-        with signals.deferred() if routers else nullcontext():
+        rules = [
+            gradients.Rule(
+                tables,
+                self._state_names(group),
+                functools.partial(self._settings, group),
+                -1.0 if group["maximize"] else 1.0,
+            )
+            for group, tables in zip(self.param_groups, self._grouped_states, strict=True)
+        ]
+        routers = routers_of(self._states)
+        with threads.training(), signals.deferred() if routers else nullcontext():
             for router, sharded in routers.items():
                 router.deliver_gradients(sharded)
-            with claims.changing(tables):
-                self._apply_gradients(trained)
-                for table in tables:
-                    table._pending.clear()
-                end_step_all([table._storage for table in trained])
-        _warn_of_replicas(trained)
+            gradients.step(self._RULE, rules)
+        _warn_of_replicas(self._states)
         return loss
 
     def _patch_step_function(self) -> None:
@@ -97,13 +92,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
         @functools.wraps(plain)
         def step(optimizer: TableOptimizer, *args: Any, **kwargs: Any) -> Any:
-            is_observed = (
-                optimizer._optimizer_step_pre_hooks
-                or optimizer._optimizer_step_post_hooks
-                or _global_optimizer_pre_hooks
-                or _global_optimizer_post_hooks
-                or profiler._is_profiler_enabled
-            )
+            is_observed = torch_private.is_step_observed(optimizer)
             return (observed if is_observed else plain)(optimizer, *args, **kwargs)
 
         step.hooked = True  # type: ignore[attr-defined]
@@ -111,11 +100,10 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Release the recorded gradients. There are no dense ones to zero instead."""
-        tables = [table for group in self._tables for table in group]
-        for router, sharded in routers_of(tables).items():
+        for router, sharded in routers_of(self._states).items():
             router.drop_gradients(sharded)
-        for table in tables:
-            table._pending.clear()
+        for table in self._states:
+            table.pending = ()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "grad_scale":
@@ -144,52 +132,10 @@ class TableOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _claim_tables(self) -> None:
-        for group in self._tables:
-            for table in group:
-                table._optimizers.add(self)
-
-    def _apply_gradients(self, trained: Sequence[Table]) -> None:
-        """Rows change last, in one launch on the CPU, since that cannot be taken back."""
-        updates, new_columns = self._updates()
-        ageing = [table._storage for table in trained if table._storage.expiry]
-        with all_or_nothing([(storage, 0) for storage in ageing]):
-            if ageing:
-                expire_all(ageing)
-            for device, own in updates.items():
-                engine_for(device).apply(self._RULE, own)
-        for storage, columns in new_columns.items():
-            if storage.changes and storage.columns.keys() - columns.keys():
-                storage.changes.saves.clear()  # an increment cannot say that a column was dropped
-            storage.columns = columns
-
-    def _updates(self) -> tuple[dict[torch.device, list[Update]], dict[Storage, Columns]]:
-        """What to run on each device, and the columns that some storages will then have."""
-        updates: dict[torch.device, list[Update]] = {}
-        new_columns = {}
-        for group, tables in zip(self.param_groups, self._tables, strict=True):
-            names, sign = self._state_names(group), -1.0 if group["maximize"] else 1.0
-            wanted = {"rows", *filter(None, names)}
-            settings: dict[int, tuple[float, ...]] = {}
-            for table in tables:
-                if not table._pending:
-                    continue
-                if table._sharing is not None:
-                    table._refuse_change_if_shared()
-                storage = table._storage
-                if storage.steps not in settings:
-                    settings[storage.steps] = self._settings(group, storage.steps)
-                columns, gradients = storage.columns, gradients_of(table)
-                if columns.keys() != wanted:
-                    columns = new_columns[storage] = _with_state(storage, names)
-                rows, state = columns["rows"], [*map(columns.get, names)]  # type: ignore[arg-type]
-                update = Update(
-                    gradients, rows, storage.index.extent, state, settings[storage.steps], sign
-                )
-                storage.revision = object()
-                if storage.changes:
-                    update.stamps, update.stamp = storage.changes.stamps, storage.changes.period
-                updates.setdefault(rows.device, []).append(update)
-        return updates, new_columns
+        self._grouped_states = [list(tables_in(group)) for group in self._tables]
+        self._states = [table for group in self._grouped_states for table in group]
+        for table in self._states:
+            table.train_with(self)
 
 
 _SETTINGS = {
@@ -198,20 +144,28 @@ _SETTINGS = {
 }
 
 
-def _with_state(storage: Storage, names: StateNames) -> Columns:
-    """A rule's columns appear with its first step, and replace those of another rule."""
-    rows = storage.columns["rows"]
-    columns = {name: c for name, c in storage.columns.items() if name in ("rows", *names)}
-    for name, width in zip(names, (rows.width, rows.width, rows.width, 1), strict=True):
-        if name is not None and name not in columns:
-            columns[name] = column_on(rows.device, width)
-            columns[name].reserve(storage.index.extent)
-    return columns
+def modules_of(given: Any) -> list[nn.Module]:
+    """A module, or an iterable of them, as a list."""
+    several = isinstance(given, Iterable) and not isinstance(given, nn.Module)
+    modules = list(given) if several else [given]
+    for module in modules:
+        if not isinstance(module, nn.Module):
+            raise InvalidTypeError(
+                f"keyrow.optim takes modules, not a {type(module).__name__}: "
+                "pass the model itself, rather than model.parameters()"
+            )
+    return modules
 
 
-def _warn_of_replicas(tables: Sequence[Table]) -> None:
+def routers_of(tables: Sequence[TableState]) -> dict[Any, list[TableState]]:
+    """The sharded tables, by the router that carries their traffic."""
+    routers = {table.distribution.router: None for table in tables if table.distribution.router}
+    return {own: [t for t in tables if t.distribution.router is own] for own in routers}
+
+
+def _warn_of_replicas(tables: Sequence[TableState]) -> None:
     several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    if several and not all(table._shard for table in tables):
+    if several and any(t.anchor.requires_grad for t in tables if not t.distribution.router):
         warnings.warn(
             "a keyrow table is trained on several ranks without being sharded, so each rank "
             "learns rows of its own; call keyrow.shard(model) before wrapping it in DDP",

@@ -1,18 +1,16 @@
 """Clip the gradients of tables and dense parameters by their joint norm."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from keyrow import signals
 from keyrow.errors import InvalidValueError, UsageError
-from keyrow.optim.pending import gradients_of, modules_of, routers_of
-from keyrow.pooling import engine_for
-from keyrow.pooling.jobs import Update
-from keyrow.tables import claims
-from keyrow.tables.table import Table, tables_in
+from keyrow.lookups import gradients
+from keyrow.optim.base import modules_of, routers_of
+from keyrow.tables.state import tables_in
 
 
 @torch.no_grad()
@@ -35,14 +33,14 @@ def clip_grad_norm_(
             f"max_norm must be at least 0 and norm_type above 0, not {max_norm} and {norm_type}"
         )
     modules = modules_of(module)
-    tables = tables_in(modules)
+    tables = list(tables_in(modules))
     parameters = dict.fromkeys(p for module in modules for p in module.parameters())
     dense = [p.grad for p in parameters if p.grad is not None and p.grad.numel()]
 
-    terms = [_table_terms([table for table in tables if not table._shard], power)]
+    terms = [gradients.norm_terms([t for t in tables if not t.distribution.is_sharded], power)]
     for router, sharded in routers_of(tables).items():
         router.deliver_gradients(sharded)
-        terms.append(router.gather_terms(_combine(_table_terms(sharded, power), power)))
+        terms.append(router.gather_terms(_combine(gradients.norm_terms(sharded, power), power)))
     for gradient in dense:
         values = gradient.coalesce().values() if gradient.is_sparse else gradient
         wide = torch.promote_types(values.dtype, torch.float32)
@@ -58,21 +56,8 @@ def clip_grad_norm_(
         with signals.deferred():
             for gradient in dense:
                 gradient.mul_(scale)
-            for table in tables:
-                for block, _ in table._pending:
-                    block.scale *= scale
+            gradients.scale(tables, scale)
     return total.float()
-
-
-def _table_terms(tables: Sequence[Table], power: float) -> Tensor:
-    updates: dict[torch.device, list[Update]] = {}
-    with claims.reading(tables):
-        for table in tables:
-            if table._pending:
-                update = Update(gradients_of(table), None, table._storage.index.extent)
-                updates.setdefault(table.device, []).append(update)
-        terms = [engine_for(device).norms(own, power).cpu() for device, own in updates.items()]
-    return torch.cat([torch.zeros(1, dtype=torch.float64, device="cpu"), *terms])
 
 
 def _combine(terms: Tensor, power: float) -> Tensor:

@@ -1,26 +1,26 @@
-"""Pooling and its gradient for many features at once, on whichever device holds the rows."""
+"""Pooling and its gradients for many features at once, on whichever device holds the rows."""
 
 from functools import cache
 from importlib import import_module
-from types import ModuleType
 
 import torch
 
 from keyrow.errors import InvalidValueError, MissingDependencyError
+from keyrow.pooling.engine import Engine
 
-# The engine for each type of device. Each is a module here with the functions of `cpu`.
+# The engine for each type of device. Each is a module here.
 ENGINES = {"cpu": "cpu", "cuda": "gpu"}
 
 
-def engine_for(device: torch.device) -> ModuleType:
-    """The module that runs poolings on `device`."""
+def engine_for(device: torch.device) -> Engine:
+    """The engine that runs poolings on `device`."""
     if device.type not in ENGINES:
         raise InvalidValueError(f"keyrow has kernels for cpu and cuda, but none for {device}")
     return engine_named(ENGINES[device.type])
 
 
 @cache
-def engine_named(name: str) -> ModuleType:
+def engine_named(name: str) -> Engine:
     try:
         return import_module(f"{__name__}.{name}")
     except ImportError as error:

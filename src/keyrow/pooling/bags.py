@@ -11,7 +11,7 @@ from keyrow.devices import on_host, send
 from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.ids import id_tensor
 from keyrow.kernels.cpu import bags as kernels
-from keyrow.ragged import Ragged
+from keyrow.ragged import Ragged, unchecked_ragged
 
 MODES = {
     "sum": kernels.SUM,
@@ -57,6 +57,13 @@ class Bags:
             return self
         offsets = np.pad(self.offsets_tensor().numpy(), (0, count - self.count), "edge")
         return Bags(count, offsets=offsets, weights=self.weights)
+
+    def around(self, ids: Tensor) -> Tensor | Ragged:
+        """These bags of flat ids, in the plainest form that `parse` takes."""
+        if self.offsets is None and self.weights is None:
+            return ids if self.length == 1 else ids.view(self.count, self.length)
+        offsets = self.offsets_tensor() if self.offsets is None else torch.from_numpy(self.offsets)
+        return unchecked_ragged(ids, offsets, self.weights)
 
     def offsets_tensor(self) -> Tensor:
         if self.offsets is None:

@@ -1,11 +1,10 @@
-"""The Triton engine, with the functions of `cpu`. Nothing here waits for the device.
+"""The Triton engine. See `Engine`. Nothing here waits for the device.
 
 Jobs whose rows take tiles of the same shape share a launch.
 """
 
-import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import ctypes
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,13 +12,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from keyrow.kernels.cpu.bags import MAX, SUM
+from keyrow.kernels.cpu.bags import MAX
+from keyrow.kernels.cpu.records import SETTINGS
 from keyrow.kernels.cpu.scatter import REDUCING
 from keyrow.kernels.gpu import pool as pool_kernels
 from keyrow.kernels.gpu import scatter, transpose
 from keyrow.kernels.gpu.initial import initialise
 from keyrow.kernels.gpu.update import update as update_kernel
-from keyrow.pooling.jobs import Block, NewRows, Update, address_or_zero, dense_updates
+from keyrow.pooling.cpu import find
+from keyrow.pooling.engine import NewRows
 from keyrow.pooling.staging import stage
 
 T = TypeVar("T")
@@ -35,59 +36,51 @@ def empty(count: int, width: int, dtype: torch.dtype, device: torch.device) -> T
     return torch.empty(count, width, dtype=dtype, device=device)
 
 
-def pool(blocks: Sequence[Block]) -> None:
-    for maximum, own in _by(blocks, lambda block: block.pooling.mode == MAX).items():
-        _over_bags(pool_kernels.pool, [(block, 0) for block in own], MAXIMUM=maximum)
+def pool(poolings: np.ndarray, like: Tensor) -> None:
+    find(poolings, learns=False)
+    for maximum, own in _by(poolings, lambda pooling: bool(pooling["mode"] == MAX)).items():
+        _over_bags(pool_kernels.pool, own, like, MAXIMUM=maximum)
 
 
-def route_maximum(gradient: Block) -> Block:
-    pooling = gradient.pooling
-    routed = gradient.matrix.new_zeros(pooling.bags.entries, pooling.width)
-    _over_bags(pool_kernels.max_gradient, [(gradient, routed.data_ptr())])
-    return Block(replace(pooling, bags=pooling.bags.unpooled(), mode=SUM), routed)
+def route_maxima(gradients: np.ndarray, like: Tensor) -> None:
+    _over_bags(pool_kernels.max_gradient, gradients, like.zero_())
 
 
-def weight_gradients(gradients: Sequence[Block]) -> list[Tensor]:
-    results = [g.matrix.new_empty(g.pooling.bags.entries) for g in gradients]
-    jobs = [(g, result.data_ptr()) for g, result in zip(gradients, results, strict=True)]
-    _over_bags(pool_kernels.weight_gradient, jobs, whole_rows=True)
-    return results
+def weight_gradients(gradients: np.ndarray, like: Tensor) -> None:
+    _over_bags(pool_kernels.weight_gradient, gradients, like, whole_rows=True)
 
 
-def row_gradients(requests: Sequence[tuple[Sequence[Block], int]]) -> list[Tensor]:
-    results, updates = dense_updates(requests, lambda *shape: empty(*shape).zero_())
-    apply("keep", updates)
-    return results
+def row_gradients(gradients: np.ndarray, updates: np.ndarray, like: Tensor) -> None:
+    apply("keep", gradients, updates, like.zero_())
 
 
-def norms(updates: Sequence[Update], power: float) -> Tensor:
-    groups = _by([replace(u, settings=(power,)) for u in updates], lambda u: _columns(u.width))
-    return torch.cat([_run("norm", own, columns) for columns, own in groups.items()])
+def apply(rule: str, gradients: np.ndarray, updates: np.ndarray, like: Tensor) -> None:
+    _run_by_width(rule, gradients, updates, like)
+    for gradient in gradients:
+        if (update := updates[gradient["update"]])["stamps"]:
+            slots = _on_host(gradient["slots"], gradient["entries"], np.int32)
+            _on_host(update["stamps"], update["extent"], np.int32)[slots[slots >= 0]] = update[
+                "stamp"
+            ]
 
 
-def apply(rule: str, updates: Sequence[Update]) -> None:
-    for columns, own in _by(updates, lambda update: _columns(update.width)).items():
-        _run(rule, own, columns)
-    for update in updates:
-        for gradient in update.gradients if update.stamps else ():
-            slots = gradient.pooling.slots
-            update.stamps.flat(update.extent)[slots[slots >= 0]] = update.stamp
+def norms(gradients: np.ndarray, updates: np.ndarray, like: Tensor) -> Tensor:
+    return torch.cat(_run_by_width("norm", gradients, updates, like))
 
 
 def initialise_rows(requests: Sequence[NewRows]) -> None:
-    for columns, own in _by(requests, lambda new: _columns(new.width)).items():
+    for columns, own in _by(requests, lambda new: _columns(new.rows.width)).items():
         jobs = [
             (
-                *(new.rows.data_ptr(), new.width, len(new.slots), new.slots),
+                *(new.rows.address, new.rows.width, len(new.slots), new.slots),
                 *(new.id_of_slot.gather(new.slots).numpy(), new.seed, _bits(new.scale)),
                 0 if new.quantiles is None else new.quantiles.numpy(),
             )
             for new in own
         ]
         rows, device = _TILE // columns, own[0].rows.device
-        grid = _grid(
-            jobs, max(len(new.slots) for new in own), rows, max(new.width for new in own), columns
-        )
+        width = max(new.rows.width for new in own)
+        grid = _grid(jobs, max(len(new.slots) for new in own), rows, width, columns)
         _launch(initialise, grid, *stage([jobs], device), NEW_ROWS=rows, COLUMNS=columns)
 
 
@@ -141,7 +134,7 @@ class Groups:
         )
 
 
-def _by(items: Sequence[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
+def _by(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
     groups: dict[Any, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
@@ -149,7 +142,7 @@ def _by(items: Sequence[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
 
 
 def _columns(width: int) -> int:
-    return min(1 << max(width - 1, 0).bit_length(), _WIDEST)
+    return min(1 << max(int(width) - 1, 0).bit_length(), _WIDEST)
 
 
 def _bits(value: float) -> int:
@@ -159,7 +152,7 @@ def _bits(value: float) -> int:
 def _grid(
     jobs: Sequence[Any], count: int, each: int, width: int = 1, columns: int = 1
 ) -> tuple[int, ...]:
-    return -(-count // each), len(jobs), -(-width // columns)
+    return -(-int(count) // each), len(jobs), -(-int(width) // columns)
 
 
 def _launch(
@@ -170,70 +163,65 @@ def _launch(
             kernel[grid](first, *arguments, **constants)
 
 
-def _job(block: Block, *extra: int) -> tuple[Any, ...]:
+def _on_host(address: int, count: int, dtype: type) -> Any:
+    """The array at an address, or 0 for no address."""
+    if not address:
+        return 0
+    memory: Any = ctypes.c_char * (int(count) * np.dtype(dtype).itemsize)
+    return np.frombuffer(memory.from_address(int(address)), dtype)
+
+
+def _job(pooling: Any, like: Tensor, *extra: int) -> tuple[Any, ...]:
     """The words of `kernels.gpu.bags`."""
-    pooling, matrix, bags = block.pooling, block.matrix, block.pooling.bags
+    slots = _on_host(pooling["slots"], pooling["entries"], np.int32)
+    offsets = _on_host(pooling["offsets"], pooling["bags"] + 1, np.int64)
     return (
-        *(pooling.rows.data_ptr(), pooling.width, pooling.slots, bags.count),
-        *(0 if bags.offsets is None else bags.offsets, bags.length, address_or_zero(bags.weights)),
-        *(pooling.mode, matrix.data_ptr() + block.column * matrix.element_size(), matrix.stride(0)),
-        *(*extra, 0, 0)[:3],
+        *(pooling["rows"], pooling["width"], slots, pooling["bags"], offsets, pooling["length"]),
+        *(pooling["weights"], pooling["mode"]),
+        *(pooling["matrix"] + pooling["column"] * like.element_size(), pooling["stride"]),
+        *(extra or (pooling["result"], 0, 0)),
     )
 
 
 def _over_bags(
-    kernel: Any, requests: Sequence[tuple[Block, int]], whole_rows: bool = False, **constants: Any
+    kernel: Any, poolings: Iterable[Any], like: Tensor, whole_rows: bool = False, **constants: Any
 ) -> None:
-    for columns, own in _by(requests, lambda request: _columns(request[0].pooling.width)).items():
-        matrix, poolings, bags = (
-            own[0][0].matrix,
-            [block.pooling for block, _ in own],
-            _TILE // columns,
-        )
-        width = 1 if whole_rows else max(pooling.width for pooling in poolings)
-        grid = _grid(own, max(pooling.bags.count for pooling in poolings), bags, width, columns)
-        [jobs] = stage([[_job(*request) for request in own]], matrix.device)
-        _launch(
-            kernel, grid, jobs, DTYPE=_DTYPES[matrix.dtype], BAGS=bags, COLUMNS=columns, **constants
-        )
+    for columns, own in _by(poolings, lambda pooling: _columns(pooling["width"])).items():
+        bags, width = _TILE // columns, 1 if whole_rows else max(each["width"] for each in own)
+        grid = _grid(own, max(each["bags"] for each in own), bags, width, columns)
+        [jobs] = stage([[_job(each, like) for each in own]], like.device)
+        dtype = _DTYPES[like.dtype]
+        _launch(kernel, grid, jobs, DTYPE=dtype, BAGS=bags, COLUMNS=columns, **constants)
 
 
-def _run(rule: str, updates: Sequence[Update], columns: int) -> Tensor:
+def _run_by_width(
+    rule: str, gradients: np.ndarray, updates: np.ndarray, like: Tensor
+) -> list[Tensor]:
+    work = [(updates[n], own) for n, own in _by(gradients, lambda each: each["update"]).items()]
+    groups = _by(work, lambda pair: _columns(pair[0]["width"]))
+    return [_run(rule, own, columns, like) for columns, own in groups.items()]
+
+
+def _run(rule: str, work: Sequence[tuple[Any, list[Any]]], columns: int, like: Tensor) -> Tensor:
     """Itemise, sort, build the pyramid and update. Gives the terms of a norm."""
-    like, runs = updates[0].gradients[0].matrix, _TILE // columns
-    dtype, width = _DTYPES[like.dtype], max(update.width for update in updates)
-    *_, count = starts = [0, *itertools.accumulate(update.entries for update in updates)]
-    grid = _grid(updates, max(update.entries for update in updates), runs)
-    results = like.new_zeros(len(updates), grid[0] if rule == "norm" else 0, dtype=torch.float64)
-    itemise_jobs, update_jobs = [], []
-    for number, update in enumerate(updates):
-        first = starts[number]
-        for gradient in update.gradients:
-            itemise_jobs.append(_job(gradient, first, number, _bits(gradient.scale * update.sign)))
-            first += gradient.pooling.bags.entries
-        update_jobs.append(
-            (
-                *(
-                    starts[number],
-                    first,
-                    update.width,
-                    *map(address_or_zero, (update.rows, *update.state)),
-                ),
-                *(
-                    np.array(update.settings, np.float32),
-                    results.data_ptr() + 8 * number * results.shape[1],
-                ),
-            )
-        )
-    bag_jobs, jobs, widths = stage(
-        [itemise_jobs, update_jobs, [[u.width for u in updates]]], like.device
-    )
+    runs, dtype, all_widths = _TILE // columns, _DTYPES[like.dtype], [u["width"] for u, _ in work]
+    width, most_bags = int(max(all_widths)), max(each["bags"] for _, own in work for each in own)
+    grid = _grid(work, max(sum(each["entries"] for each in own) for _, own in work), runs)
+    results = like.new_zeros(len(work), grid[0] if rule == "norm" else 0, dtype=torch.float64)
+    itemise_jobs, update_jobs, count = [], [], 0
+    for number, (update, gradients) in enumerate(work):
+        first = count
+        for gradient in gradients:
+            itemise_jobs.append(_job(gradient, like, count, number, _bits(gradient["scale"])))
+            count += int(gradient["entries"])
+        names = "width", "rows", "first_state", "second_state", "third_state", "scalars"
+        settings = _on_host(update["settings"], SETTINGS, np.float32)
+        result = results.data_ptr() + 8 * number * results.shape[1]
+        update_jobs.append((first, count, *(update[name] for name in names), settings, result))
+    bag_jobs, jobs, widths = stage([itemise_jobs, update_jobs, [all_widths]], like.device)
 
     keys, addresses = like.new_empty(2, count, dtype=torch.int64)
-    factors, most_bags = (
-        like.new_empty(count),
-        max(g.pooling.bags.count for u in updates for g in u.gradients),
-    )
+    factors = like.new_empty(count)
     tile = (
         {"BAGS": 16, "STEPS": 16}
         if count > 4 * most_bags * len(itemise_jobs)

@@ -8,106 +8,138 @@ import torch
 from torch import Tensor
 
 from keyrow.kernels.cpu.bags import SUM
+from keyrow.lookups.gradients import Gradients
+from keyrow.lookups.growth import Answers, read_init_sources
+from keyrow.lookups.lookup import Group, Lookup, Member
+from keyrow.lookups.requests import Request, read_rows
 from keyrow.pooling import engine_for
 from keyrow.pooling.bags import Bags
-from keyrow.pooling.jobs import Block, Pooling
+from keyrow.pooling.matrices import Pooling, records_of
 from keyrow.sharding.requester import ROWS
 from keyrow.tables import claims
-from keyrow.tables.initial import Pretrained
-from keyrow.tables.lookup import read_init_sources, resolve
-from keyrow.tables.pooled import pooling_over, pooling_with_fall_back
-from keyrow.tables.table import Table
+from keyrow.tables.state import TableState
 
 
 @dataclass(slots=True)
 class Service:
-    """What all ranks sent for one request in one style, end to end in rank order."""
+    """What all ranks sent for one request in one style, end to end in rank order.
+
+    It is the member `number` of `lookup` or, where its table falls back, has a `pooling`.
+    """
 
     request: int
     style: int
-    table: Table
+    table: TableState
+    learns: bool
     ids: np.ndarray
     tallies: np.ndarray | None
     weights: np.ndarray | None
     bags_by_rank: np.ndarray
-    pooling: Pooling = field(init=False)
+    pooling: Pooling | None = None
+    lookup: Lookup = field(init=False)
+    number: int = field(init=False)
 
     @property
     def bag_count(self) -> int:
         return len(self.ids if self.tallies is None else self.tallies)
 
     @property
-    def falls_back(self) -> bool:
-        return self.table.fall_back and not self.table._is_learning()
+    def slots(self) -> np.ndarray:
+        return self.pooling.slots if self.pooling else self.lookup.batch.slots_of(self.number)
 
-    def pooling_for(self, ranks: np.ndarray) -> Pooling:
-        """The pooling of the bags that came from the ranks in a mask."""
-        if ranks.all() or not self.bags_by_rank[~ranks].any():
-            return self.pooling
-        kept = entries = ranks.repeat(self.bags_by_rank)
-        if self.style != ROWS:
-            entries = kept.repeat(self.tallies)  # type: ignore[arg-type]
-        lookup = self.pooling.lookup.at(np.flatnonzero(entries))
-        return pooling_over(lookup, self.bags(int(kept.sum()), kept, entries), SUM)
-
-    def bags(
-        self,
-        count: int,
-        kept: np.ndarray | slice = slice(None),
-        entries: np.ndarray | slice = slice(None),
-    ) -> Bags:
+    def bags(self) -> Bags:
         if self.style == ROWS or self.tallies is None:
-            return Bags(count)
-        offsets = np.zeros(count + 1, np.int64)
-        np.cumsum(self.tallies[kept], out=offsets[1:])
-        weights = None if self.weights is None else torch.from_numpy(self.weights[entries])
-        return Bags(count, offsets=offsets, weights=weights).to(self.table.device)
+            return Bags(self.bag_count)
+        offsets = np.zeros(self.bag_count + 1, np.int64)
+        np.cumsum(self.tallies, out=offsets[1:])
+        weights = None if self.weights is None else torch.from_numpy(self.weights)
+        return Bags(self.bag_count, offsets=offsets, weights=weights)
 
 
-def reads_source(table: Table) -> bool:
-    """Whether a lookup now may have to ask the table's `init` source."""
-    return table._initial.source is not None and (table.fall_back or table._is_learning())
+def reads_source(request: Request) -> bool:
+    """Whether a lookup may have to ask the table's `init` source."""
+    initial = request.source.initial
+    return initial.source is not None and (initial.fall_back or request.learns)
 
 
-def read_sources(services: Sequence[Service]) -> dict[Table, Pretrained]:
+def read_sources(services: Sequence[Service]) -> Answers:
     """Do all the I/O of `look_up`. That settles the services which fall back."""
-    for service in services:
-        if service.falls_back:
-            ids, bags = torch.from_numpy(service.ids), service.bags(service.bag_count)
-            service.pooling = pooling_with_fall_back(service.table, ids, bags, SUM)
-    return read_init_sources([(s.table, torch.from_numpy(s.ids)) for s in services])
+    for each in services:
+        if each.table.initial.fall_back and not each.learns:
+            ids = torch.from_numpy(each.ids)
+            each.pooling = read_rows(Request(each.table, ids, each.bags(), SUM, distinct=True))
+    return read_init_sources((each.table, each.ids) for each in services if each.learns)
 
 
-def look_up(services: Sequence[Service], answers: dict[Table, Pretrained]) -> None:
+def look_up(services: Sequence[Service], answers: Answers) -> None:
     """Find, count and insert the ids, as one lookup of the whole job would."""
-    services = [service for service in services if not service.falls_back]
-    counted = [s.tallies if s.style == ROWS else None for s in services]
-    occurrences = [
-        (
-            service.table,
-            torch.from_numpy(service.ids if counts is None else service.ids.repeat(counts)),
-        )
-        for service, counts in zip(services, counted, strict=True)
-    ]
-    lookups = resolve(occurrences, answers)
-    for service, counts, lookup in zip(services, counted, lookups, strict=True):
-        if counts is not None:
-            lookup = lookup.at(counts.cumsum() - counts)
-        service.pooling = pooling_over(lookup, service.bags(service.bag_count), SUM)
+    if not (services := [service for service in services if not service.pooling]):
+        return
+    group = Group([Member(service.table, SUM, service.learns) for service in services])
+    values = [each.bags().around(torch.from_numpy(each.ids)) for each in services]
+    lookup = Lookup(group, values)
+    for number, service in enumerate(services):
+        service.lookup, service.number = lookup, number
+    tallied = [each for each in services if each.style == ROWS and each.tallies is not None]
+    for each in tallied:  # each distinct id came once, with the number of its occurrences
+        values[each.number] = torch.from_numpy(each.ids.repeat(each.tallies))  # type: ignore[arg-type]
+    if tallied:
+        Lookup(group, values).resolve(lookup.find, answers)
+    else:
+        lookup.resolve(lambda: None, answers)
 
 
 def answer(services: Sequence[Service], device: torch.device) -> list[Tensor]:
     """A row for each bag of each service."""
-    engine, blocks, start = engine_for(device), [], 0
-    sizes = [service.pooling.bags.count * service.pooling.width for service in services]
-    words = engine.empty(sum(sizes), 1, torch.float32, device)
-    with claims.reading([service.table for service in services]):
-        for service, size in zip(services, sizes, strict=True):
-            pooling = service.pooling
-            if pooling.lookup:
-                pooling.lookup.refresh()
-            shape = pooling.bags.count, pooling.width
-            blocks.append(Block(pooling, words.as_strided(shape, (pooling.width, 1), start)))
-            start += size
-        engine.pool(blocks)
-    return [block.matrix for block in blocks]
+    engine, sizes = engine_for(device), [each.bag_count * each.table.dim for each in services]
+    words = engine.empty(sum(sizes), 1, torch.float32, device).view(-1)
+    parts = dict(zip(map(id, services), words.split_with_sizes(sizes), strict=True))
+    members = [each for each in services if not each.pooling]
+    others = [each for each in services if each.pooling]
+    with claims.reading([each.table for each in members]):
+        records = records_of([each.pooling for each in others if each.pooling])
+        if members:
+            lookup, numbers = members[0].lookup, [each.number for each in members]
+            lookup.refresh(each.number for each in members if each.learns)
+            own = lookup.records().take(numbers)
+            records = np.concatenate([own, records]) if others else own
+        records["matrix"] = [parts[id(each)].data_ptr() for each in (*members, *others)]
+        records["stride"] = records["width"]
+        if services:
+            engine.pool(records, words)
+    return list(parts.values())
+
+
+def record_gradients(arrivals: Sequence[tuple[Service, np.ndarray, Tensor]], ranks: int) -> None:
+    """For services of one lookup: the mask of the ranks that sent a gradient, and their rows."""
+    lookup = arrivals[0][0].lookup
+    records = lookup.poolings.copy()
+    for service, senders, matrix in arrivals:
+        if len(matrix) < service.bag_count:
+            _record_of_some(service, senders.repeat(service.bags_by_rank), matrix, ranks)
+        else:
+            records["matrix"][service.number] = matrix.data_ptr()
+    records["stride"], records["scale"] = records["width"], 1 / ranks
+    whole = [service.number for service, _, matrix in arrivals if len(matrix) == service.bag_count]
+    Gradients(lookup, records, [arrivals[0][2]]).record(whole)
+
+
+def _record_of_some(service: Service, kept: np.ndarray, matrix: Tensor, ranks: int) -> None:
+    """A gradient of zeros would still move a row, so the bags of the silent ranks are left out."""
+    whole = service.bags()
+    lengths = np.diff(whole.offsets_tensor().numpy())
+    entries = kept.repeat(lengths)
+    weights = None if whole.weights is None else whole.weights[torch.from_numpy(entries)]
+    bags = Bags(len(matrix), offsets=np.pad(lengths[kept].cumsum(), (1, 0)), weights=weights)
+    value = bags.around(torch.from_numpy(service.ids[entries]))
+    lookup = Lookup(Group([Member(service.table, learns=True)]), [value])
+    with claims.reading([service.table]):
+        lookup.find()
+    lookup.batch.slots_of(0)[service.slots[entries] < 0] = -1
+    records = lookup.poolings
+    records["matrix"], records["stride"], records["scale"] = (
+        matrix.data_ptr(),
+        records["width"],
+        1 / ranks,
+    )
+    Gradients(lookup, records, [matrix]).record([0])

@@ -8,18 +8,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from keyrow import signals
+from keyrow import signals, torch_private
 from keyrow.arguments import flag, whole_number
 from keyrow.errors import InvalidTypeError, InvalidValueError
-from keyrow.kernels.cpu.bags import SUM
+from keyrow.lookups.autograd import Outputs, pool
+from keyrow.lookups.feature import Feature
+from keyrow.lookups.plan import refuse_during_backward
+from keyrow.lookups.plans import Plans
 from keyrow.pooling.bags import Bags, parse
 from keyrow.ragged import Ragged
 from keyrow.sharding import static
 from keyrow.sharding.rank_group import RankGroup
 from keyrow.sharding.setup import router_for
-from keyrow.tables.lookup import refuse_during_backward
-from keyrow.tables.pooled import Request, plan, pool
-from keyrow.tables.table import Table
+from keyrow.table import Table
+from keyrow.tables.state import TableState, state_of
 
 
 def embedding_parallel_lookup(
@@ -57,30 +59,30 @@ def embedding_parallel_lookup(
     refuse_during_backward()
     is_training = flag(is_training, "is_training")
     features = _features(lookup_indices, len(output_ids), batch_size)
-    if isinstance(embedding, Table):
-        poolings = _plan_in_table(embedding, features, is_training, group)
+    if table := state_of(embedding):
+        joined = _look_up_in_table(table, features, is_training, group)
     else:
         with signals.deferred():
             poolings = static.plan(embedding, features, RankGroup.of(group))
-    [joined] = pool([poolings])
-    joined = joined.to(getattr(embedding, "weight", embedding).dtype)  # type: ignore[arg-type]
+        rows, count = poolings[0].rows, len(poolings)
+        outputs = Outputs.of([0] * count, [rows.shape[1]] * count, range(count))
+        [joined] = pool(None, poolings, outputs, rows.device)
+    joined = joined.to(getattr(embedding, "weight", embedding).dtype)
     if output_tensors is not None:
-        for name, view in zip(output_ids, joined.split(poolings[0].width, dim=1), strict=True):
+        for name, view in zip(output_ids, joined.tensor_split(len(features), dim=1), strict=True):
             output_tensors[name] = view
     return joined
 
 
-def _plan_in_table(
-    table: Table, features: list[tuple[Tensor, Bags]], is_training: bool, group: Any
-) -> list[Any]:
-    peers, own_router = RankGroup(group), table._shard and table._shard.router
-    if peers.size > 1 and own_router is not router_for(peers)[0]:
+def _look_up_in_table(
+    table: TableState, features: list[tuple[Tensor, Bags]], is_training: bool, group: Any
+) -> Any:
+    peers = RankGroup(group)
+    if peers.size > 1 and table.distribution.router is not router_for(peers)[0]:
         raise InvalidValueError("the table is not sharded over group; call shard(table, group)")
-    was_training, table.training = table.training, is_training
-    try:
-        return plan([Request(table, ids, bags, SUM) for ids, bags in features])
-    finally:
-        table.training = was_training
+    batch = {str(number): bags.around(ids) for number, (ids, bags) in enumerate(features)}
+    plans = Plans(dict.fromkeys(batch, Feature(table)))
+    return plans.current(table.device, is_training)(batch).joined
 
 
 def _features(given: Any, count: int, batch_size: int | None) -> list[tuple[Tensor, Bags]]:
@@ -129,5 +131,6 @@ def _dense(value: Any) -> Any:
     if not isinstance(value, Tensor) or value.layout != torch.sparse_coo:
         return value
     # Coalescing would add up the ids that share a position.
-    bags, order = value._indices()[0].sort(stable=True)
-    return Ragged.from_lengths(value._values()[order], bags.bincount(minlength=value.shape[0]))
+    indices, values = torch_private.sparse_parts(value)
+    bags, order = indices[0].sort(stable=True)
+    return Ragged.from_lengths(values[order], bags.bincount(minlength=value.shape[0]))

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from keyrow import errors
 from keyrow.errors import InvalidTypeError, KeyrowError, RankError, UsageError
-from keyrow.tables.table import Table
+from keyrow.tables.state import TableState
 
 T = TypeVar("T")
 
@@ -37,9 +37,9 @@ class RankGroup:
         return cls(dist.group.WORLD if group is None and running else group)
 
     @classmethod
-    def holding(cls, tables: Iterable[Table]) -> "RankGroup | None":
+    def holding(cls, tables: Iterable[TableState]) -> "RankGroup | None":
         """The ranks over which these tables are sharded, if any is."""
-        teams = {table._shard.peers for table in tables if table._shard}
+        teams = {router.peers for table in tables if (router := table.distribution.router)}
         if len(teams) > 1:
             raise UsageError("the tables are sharded over different groups; handle each apart")
         return teams.pop() if teams else None

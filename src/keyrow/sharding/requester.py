@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 
 from keyrow.kernels.cpu.bags import MAX, MEAN, SQRTN, SUM
+from keyrow.lookups.requests import Request
 from keyrow.pooling.bags import Bags
 from keyrow.pooling.distinct import distinct_all
-from keyrow.pooling.jobs import Pooling
+from keyrow.pooling.matrices import Pooling
 from keyrow.pooling.owners import deal_all
 from keyrow.sources.source import without_missing
-from keyrow.tables.pooled import Request
-from keyrow.tables.table import Table
 
 STYLES = ROWS, SUMS, WEIGHTED_SUMS = range(3)
 
@@ -41,15 +40,15 @@ class Ask:
     same_as: int | None = None
 
 
-def counts_occurrences(table: Table) -> bool:
-    return table._is_learning() and (bool(table._admission) or table._limits["evict"] == "lfu")
+def counts_occurrences(request: Request) -> bool:
+    return request.learns and request.source.counts_occurrences
 
 
 def prepare(requests: Sequence[Request], ranks: int) -> tuple[list[Ask], np.ndarray]:
     """The asks, and for each request and owner the style and the numbers of ids and of bags."""
     sharing: dict[tuple[int, int], list[int]] = {}
     for number, request in enumerate(requests):
-        sharing.setdefault((id(request.table), id(request.ids)), []).append(number)
+        sharing.setdefault((id(request.source), id(request.ids)), []).append(number)
     asks = [Ask() for _ in requests]
     firsts = [numbers[0] for numbers in sharing.values()]
     for first, *others in sharing.values():
@@ -63,12 +62,12 @@ def prepare(requests: Sequence[Request], ranks: int) -> tuple[list[Ask], np.ndar
     all_dealt, sizes = deal_all([dealing[number] for number in firsts], ranks)
     shapes[firsts, :, 1] = shapes[firsts, :, 2] = sizes
     for number, dealt in zip(firsts, all_dealt, strict=True):
-        (table, _, bags, *_), ask = requests[number], asks[number]
+        bags, ask = requests[number].bags, asks[number]
         ask.ids, ask.tallies = dealt.ids, dealt.lengths
         if ask.style == ROWS:
             assert ask.reverse is not None
             ask.reverse = dealt.places.take(ask.reverse)
-            if counts_occurrences(table):
+            if counts_occurrences(requests[number]):
                 ask.tallies = np.bincount(ask.reverse, minlength=len(dealt.ids)).astype(np.int32)
             continue
         shapes[number, :, 0], shapes[number, :, 2] = ask.style, bags.count
@@ -88,12 +87,12 @@ def pooling_of(request: Request, ask: Ask, rows: Tensor, found: Tensor, ranks: i
             if request.distinct
             else (rows, ask.reverse)
         )
-        return Pooling.of_matrix(rows, slots, bags, request.mode)
+        return Pooling(rows, slots, bags, request.mode)
     slots = np.arange(ranks * bags.count, dtype=np.int32).reshape(ranks, -1).T.ravel()
     factors = None
     if request.mode != SUM:
         factors = torch.from_numpy(_factors(bags, request.mode).repeat(ranks))
-    return Pooling.of_matrix(rows, slots, Bags(bags.count, ranks, weights=factors), SUM)
+    return Pooling(rows, slots, Bags(bags.count, ranks, weights=factors), SUM)
 
 
 def _choose_styles(
@@ -131,7 +130,7 @@ def _most_rows(request: Request, ranks: int) -> float:
         return math.inf
     if weights is not None and (weights.requires_grad or not weights.is_cpu):
         return math.inf
-    there_and_back = 8 * request.table.dim
+    there_and_back = 8 * request.source.dim
     as_sums = bags.entries * (8 if weights is None else 12) + ranks * bags.count * (
         4 + there_and_back
     )

@@ -23,16 +23,16 @@ from torch.autograd.function import once_differentiable
 
 from keyrow import signals
 from keyrow.errors import RankError
-from keyrow.pooling.jobs import Block, Pooling
+from keyrow.lookups.autograd import takes_gradient
+from keyrow.lookups.growth import Answers
+from keyrow.lookups.requests import Request
+from keyrow.pooling.matrices import Pooling
 from keyrow.sharding import owner, requester
 from keyrow.sharding.all_to_all import AllToAll
 from keyrow.sharding.owner import Service
 from keyrow.sharding.rank_group import RankGroup
 from keyrow.sharding.requester import ROWS, STYLES, WEIGHTED_SUMS, Ask
-from keyrow.tables.initial import Pretrained
-from keyrow.tables.lookup import version_of
-from keyrow.tables.pooled import Request, takes_gradient
-from keyrow.tables.table import Table
+from keyrow.tables.state import TableState
 
 _HOST = torch.device("cpu")
 _STYLE, _IDS, _BAGS = range(3)
@@ -43,7 +43,7 @@ _FOUND = len(STYLES)
 class _Ticket:
     """A lookup that learns, as its asking rank remembers it. It lives as long as its graph."""
 
-    def __init__(self, number: int, tables: list[Table], shapes: np.ndarray) -> None:
+    def __init__(self, number: int, tables: list[TableState], shapes: np.ndarray) -> None:
         self.number, self.tables, self.shapes = number, tables, shapes
 
 
@@ -58,22 +58,22 @@ class Router:
         self.peers, self.channel = peers, AllToAll(peers, timeout_s)
         self._lookups = 0
         self._tickets: weakref.WeakValueDictionary[int, _Ticket] = weakref.WeakValueDictionary()
-        self._served: dict[int, tuple[list[Table], list[Service]]] = {}
+        self._served: dict[int, tuple[list[TableState], list[Service]]] = {}
         self._gradients: _Gradients = {}
 
     def plan(self, requests: Sequence[Request]) -> list[Pooling]:
         """Fetch what the requests need from its owners, and give poolings over that."""
-        tables, ranks = [request.table for request in requests], self.peers.size
-        learning = [table._is_learning() for table in tables]
+        tables, ranks = [request.source for request in requests], self.peers.size
+        learning = [request.learns for request in requests]
         asks, shapes = requester.prepare(requests, ranks)
-        described = [(r.table._shard.number, r.distinct) for r in requests]
+        described = [(r.source.distribution.number, r.distinct) for r in requests]
         sizes = shapes.swapaxes(0, 1).reshape(ranks, -1)
         with signals.deferred():
             heard = self._announce((described, learning), sizes)
             with self.channel.in_step():
                 asked = np.stack(heard).reshape(ranks, -1, 3).swapaxes(0, 1)
-                services = self._exchange_ids(tables, asks, shapes, asked)
-            answers = self._read_sources(services) if any(map(owner.reads_source, tables)) else {}
+                services = self._exchange_ids(requests, asks, shapes, asked)
+            answers = self._read_sources(services) if any(map(owner.reads_source, requests)) else {}
             with self.channel.in_step():
                 owner.look_up(services, answers)
                 rows, found = self._exchange_rows(requests, services, shapes, asked)
@@ -85,12 +85,12 @@ class Router:
             for request, source in zip(requests, sources, strict=True)
         ]
 
-    def deliver_gradients(self, tables: Sequence[Table]) -> None:
+    def deliver_gradients(self, tables: Sequence[TableState]) -> None:
         """Send these tables' gradients to their owners, who record them over the world size."""
         own = self._gradients_of(tables)
         words = np.array([*own], np.int64).reshape(1, -1).repeat(self.peers.size, 0)
         with signals.deferred():
-            heard = self._announce(("step", [table._shard.number for table in tables]), words)
+            heard = self._announce(("step", [table.distribution.number for table in tables]), words)
             with self.channel.in_step():
                 self.drop_gradients(tables)
                 self._deliver(own, heard)
@@ -106,14 +106,14 @@ class Router:
         with signals.deferred():
             self._announce(purpose, np.empty((self.peers.size, 0), np.int64))
 
-    def drop_gradients(self, tables: Sequence[Table]) -> None:
+    def drop_gradients(self, tables: Sequence[TableState]) -> None:
         for key in self._gradients_of(tables):
             del self._gradients[key]
 
-    def has_pending(self, table: Table) -> bool:
+    def has_pending(self, table: TableState) -> bool:
         return bool(self._gradients_of([table]))
 
-    def _gradients_of(self, tables: Sequence[Table]) -> _Gradients:
+    def _gradients_of(self, tables: Sequence[TableState]) -> _Gradients:
         wanted = set(tables)
         return {
             (number, request): (ticket, gradient)
@@ -123,7 +123,7 @@ class Router:
 
     def _await_gradients(
         self,
-        tables: list[Table],
+        tables: list[TableState],
         learning: list[bool],
         shapes: np.ndarray,
         services: list[Service],
@@ -133,10 +133,10 @@ class Router:
         self._lookups += 1
         ticket = self._tickets[self._lookups] = _Ticket(self._lookups, tables, shapes)
         self._served[ticket.number] = tables, [s for s in services if learning[s.request]]
-        anchors = [t._anchor if own else None for t, own in zip(tables, learning, strict=True)]
-        return _Arrival.apply(self, ticket, rows, *anchors)
+        anchors = [t.anchor if own else None for t, own in zip(tables, learning, strict=True)]
+        return _Arrival.apply(self._gradients, ticket, rows, *anchors)
 
-    def _read_sources(self, services: list[Service]) -> dict[Table, Pretrained]:
+    def _read_sources(self, services: list[Service]) -> Answers:
         """If one owner's source fails, every rank raises, and all are still in step."""
         failed = np.ones((self.peers.size, 1), np.int64)
         try:
@@ -172,11 +172,11 @@ class Router:
         return [row[1 + row[0] :] for row in heard]
 
     def _exchange_ids(
-        self, tables: list[Table], asks: list[Ask], shapes: np.ndarray, asked: np.ndarray
+        self, requests: Sequence[Request], asks: list[Ask], shapes: np.ndarray, asked: np.ndarray
     ) -> list[Service]:
         """Each request in each style has three parts: ids, tallies and weights."""
-        tallied = np.ones((len(tables), len(STYLES), 1), bool)
-        tallied[:, ROWS, 0] = [requester.counts_occurrences(table) for table in tables]
+        tallied = np.ones((len(requests), len(STYLES), 1), bool)
+        tallied[:, ROWS, 0] = list(map(requester.counts_occurrences, requests))
 
         def words_of(shapes: np.ndarray) -> np.ndarray:
             ids, bags = _by_style(shapes, _IDS), _by_style(shapes, _BAGS)
@@ -202,7 +202,8 @@ class Router:
             tallies = part(first + 1, np.int32) if sizes[first + 1] else None
             weights = part(first + 2, np.float32) if style == WEIGHTED_SUMS else None
             arrays = part(first, np.int64), tallies, weights, bags[request, style]
-            services.append(Service(request, style, tables[request], *arrays))
+            asker = requests[request]
+            services.append(Service(request, style, asker.source, asker.learns, *arrays))
         return services
 
     def _exchange_rows(
@@ -214,20 +215,20 @@ class Router:
     ) -> tuple[list[Tensor], list[Any]]:
         rows: list[Any] = [None] * len(requests)
         found: list[Any] = [None] * len(requests)
-        devices = [request.table.device for request in requests]
+        devices = [request.source.device for request in requests]
         counts, styles = shapes[:, :, _BAGS].sum(1).tolist(), shapes[:, 0, _STYLE].tolist()
         # Requests may share rows, so if one needs to know what was found, all are told.
         tell_found = any(request.distinct for request in requests)
         for device in dict.fromkeys(devices):
             widths = np.array(
-                [r.table.dim * (d == device) for r, d in zip(requests, devices, strict=True)]
+                [r.source.dim * (d == device) for r, d in zip(requests, devices, strict=True)]
             )
             own = [service for service in services if devices[service.request] == device]
             parts = {}
             for service, matrix in zip(own, owner.answer(own, device), strict=True):
                 parts[(_FOUND + 1) * service.request + service.style] = matrix
                 if tell_found and service.style == ROWS:
-                    mask = torch.from_numpy(service.pooling.slots >= 0)
+                    mask = torch.from_numpy(service.slots >= 0)
                     parts[(_FOUND + 1) * service.request + _FOUND] = mask.to(device, torch.float32)
             sent, received = (_answer_words(each, widths, tell_found) for each in (asked, shapes))
             words, starts = self.channel.exchange(parts, sent, received, device)
@@ -249,7 +250,8 @@ class Router:
     ) -> None:
         sent, received = np.zeros((2, len(keys) * len(STYLES), self.peers.size), np.int64)
         firsts = {key: place * len(STYLES) for place, key in enumerate(keys)}
-        parts, expected = {}, []
+        parts = {}
+        expected: dict[int, list[tuple[int, Service]]] = {}
         for key in own.keys() & firsts:
             ticket, gradient = own[key]
             shape = ticket.shapes[key[1]]
@@ -260,13 +262,16 @@ class Router:
                 if (key := (number, service.request)) in firsts:
                     part = firsts[key] + service.style
                     received[part] = service.bags_by_rank * senders[key] * service.table.dim
-                    expected.append((part, service.table, service.pooling_for(senders[key])))
+                    expected.setdefault(number, []).append((part, service))
         words, starts = self.channel.exchange(parts, sent, received, device)
-        for part, table, pooling in expected:
-            shape = pooling.bags.count, pooling.width
-            matrix = words.as_strided(shape, (pooling.width, 1), starts[part])
-            block = Block(pooling, matrix, scale=1 / self.peers.size)
-            table._pending.append((block, version_of(matrix)))
+        sizes = received.sum(1).tolist()
+        for number, services in expected.items():
+            arrivals = []
+            for part, service in services:
+                width = service.table.dim
+                matrix = words.as_strided((sizes[part] // width, width), (width, 1), starts[part])
+                arrivals.append((service, senders[number, service.request], matrix))
+            owner.record_gradients(arrivals, self.peers.size)
 
 
 class _Arrival(torch.autograd.Function):
@@ -274,9 +279,9 @@ class _Arrival(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, router: Router, ticket: _Ticket, rows: list[Tensor], *anchors: Any
+        ctx: Any, noted: _Gradients, ticket: _Ticket, rows: list[Tensor], *anchors: Any
     ) -> Any:
-        ctx.router, ctx.ticket = router, ticket
+        ctx.noted, ctx.ticket = noted, ticket
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(own for own, a in zip(rows, anchors, strict=True) if a is None)
@@ -286,10 +291,10 @@ class _Arrival(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        ticket, noted = ctx.ticket, ctx.router._gradients
+        ticket, noted = ctx.ticket, ctx.noted
         for request, (table, gradient) in enumerate(zip(ticket.tables, gradients, strict=True)):
             if gradient is not None and takes_gradient(table):
-                table._require_optimizer()
+                table.require_optimizer()
                 key = ticket.number, request
                 noted[key] = (
                     ticket,

@@ -2,23 +2,22 @@
 
 import itertools
 import weakref
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
-from keyrow import signals
+from keyrow import signals, torch_private
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
-from keyrow.pooling.owners import deal_all, owners_of
+from keyrow.pooling.owners import deal_all
 from keyrow.sharding.rank_group import RankGroup
 from keyrow.sharding.router import Router
-from keyrow.storage.columns import column_on
 from keyrow.storage.storage import Storage
 from keyrow.tables import claims
-from keyrow.tables.table import Table
+from keyrow.tables.distribution import Distribution
+from keyrow.tables.state import TableState, named_tables, tables_in
 
 _MOVED_BYTES = 64 << 20
 _DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
@@ -26,23 +25,6 @@ _DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 _routers: "weakref.WeakKeyDictionary[Any, tuple[Router, itertools.count[int]]]" = (
     weakref.WeakKeyDictionary()
 )
-
-
-@dataclass(frozen=True)
-class Shard:
-    """A table's place among the ranks. `number` names it alike on all of them."""
-
-    router: Router
-    number: int
-
-    @property
-    def peers(self) -> RankGroup:
-        return self.router.peers
-
-    def owns(self, ids: Tensor) -> Tensor:
-        return torch.from_numpy(
-            owners_of(ids.contiguous().numpy(), self.peers.size) == self.peers.rank
-        )
 
 
 def shard(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> nn.Module:
@@ -58,17 +40,19 @@ def shard(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> nn.Modu
     _hide_from_ddp(model)
     if given.size == 1:
         return model
-    tables = {name: part for name, part in model.named_modules() if isinstance(part, Table)}
+    tables = named_tables(model)
     with signals.deferred():
         router, numbers = router_for(given)
         _refuse_differences(router.peers.agree(lambda: _describe(tables, router)))
-        fresh = [table for table in tables.values() if not table._shard]
-        states = router.peers.gather([(table._seed, len(table)) for table in fresh])
+        peers = router.peers
+        fresh = [table for table in tables.values() if not table.distribution.is_sharded]
+        states = peers.gather([(table.seed, len(table.storage)) for table in fresh])
         for table, *by_rank in zip(fresh, *states, strict=True):
             with claims.changing([table]):
-                if most_rows := max(rows for _, rows in by_rank):
-                    table._storage = _moved_to_owners(table, router, most_rows)
-                table._seed, table._shard = by_rank[0][0], Shard(router, next(numbers))
+                most_rows = max(rows for _, rows in by_rank)
+                storage = _moved_to_owners(table, router, most_rows) if most_rows else table.storage
+                table.replace(storage, table.admission, by_rank[0][0])
+                table.distribute(Distribution(router, peers.rank, peers.size, next(numbers)))
     return model
 
 
@@ -76,9 +60,7 @@ def router_for(peers: RankGroup) -> tuple[Router, "itertools.count[int]"]:
     """The router of a user's group, on a group of its own, and the next numbers for its tables."""
     if peers.group not in _routers:
         on_gpus = "nccl" in dist.get_backend_config(peers.group)
-        timeout = peers.group._get_backend(
-            torch.device("cuda" if on_gpus else "cpu")
-        ).options._timeout
+        timeout = torch_private.timeout_of(peers.group, "cuda" if on_gpus else "cpu")
         own = dist.new_group(
             dist.get_process_group_ranks(peers.group),
             timeout=timeout,
@@ -90,26 +72,12 @@ def router_for(peers: RankGroup) -> tuple[Router, "itertools.count[int]"]:
     return _routers[peers.group]
 
 
-def _describe(tables: dict[str, Table], router: Router) -> dict[str, dict[str, Any]]:
+def _describe(tables: dict[str, TableState], router: Router) -> dict[str, dict[str, Any]]:
     for name, table in tables.items():
-        if table._shard and table._shard.router is not router:
+        if table.distribution.router not in (None, router):
             raise UsageError(f"the table {name!r} is already sharded over another group")
-        if table._has_pending():
-            raise UsageError(f"the table {name!r} has gradients pending; call step() first")
-    return {
-        name: {
-            "dim": table.dim,
-            **table._limits,
-            "admit_after": table._admission.occurrences if table._admission else 1,
-            "init": (table._initial.scale, table._initial.kind),
-            "fall_back": table.fall_back,
-            "device": table.device.type,
-            "requires_grad": table._is_trainable(),
-            "optimizer state": list(table._storage.columns)[1:],
-            "sharded": bool(table._shard),
-        }
-        for name, table in tables.items()
-    }
+        table.refuse_pending(f"the table {name!r} cannot be sharded")
+    return {name: table.settings() for name, table in tables.items()}
 
 
 def _refuse_differences(descriptions: list[dict[str, dict[str, Any]]]) -> None:
@@ -129,11 +97,11 @@ def _refuse_differences(descriptions: list[dict[str, dict[str, Any]]]) -> None:
                     )
 
 
-def _moved_to_owners(table: Table, router: Router, most_rows: int) -> Storage:
+def _moved_to_owners(table: TableState, router: Router, most_rows: int) -> Storage:
     """Fill new storage from one rank after another, in pieces. An id's first row stays."""
-    peers, old = router.peers, table._storage
-    columns = {name: column_on(table.device, c.width) for name, c in old.columns.items()}
-    new = Storage(columns, **table._limits)
+    peers, old = router.peers, table.storage
+    new = table.new_storage(old.row_widths())
+    columns = {name: new.columns[name] for name in old.row_widths()}
     new.steps, slots = old.steps, old.index.used_slots()
     words = np.array([2, *(column.width for column in columns.values())])[:, None]
     step = max(_MOVED_BYTES // (4 * int(words.sum())), 1)
@@ -141,7 +109,7 @@ def _moved_to_owners(table: Table, router: Router, most_rows: int) -> Storage:
         piece = slots[start : start + step if sender == peers.rank else 0]
         [dealt], sizes = deal_all([(old.index.ids_at(piece), None)], peers.size)
         piece = old.index.find(dealt.ids)
-        parts = [dealt.ids, *(column.gather(piece).cpu() for column in old.columns.values())]
+        parts = [dealt.ids, *(old.columns[name].gather(piece).cpu() for name in columns)]
         counts = np.concatenate(router.channel.announce(sender, sizes.T))
         arrived, starts = router.channel.exchange(
             dict(enumerate(parts)), words * sizes, words * counts, torch.device("cpu")
@@ -167,7 +135,7 @@ def _hide_from_ddp(model: nn.Module) -> None:
     It refuses a module without any parameter, though, so one that has only tables keeps them.
     """
     for module in model.modules():
-        anchors = {id(t._anchor) for t in module.modules() if isinstance(t, Table)}
+        anchors = {id(table.anchor) for table in tables_in([module])}
         named = list(module.named_parameters(remove_duplicate=False))
         if anchors and any(p.requires_grad and id(p) not in anchors for _, p in named):
             hidden = [name for name, parameter in named if id(parameter) in anchors]

@@ -13,7 +13,7 @@ from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.kernels.cpu.bags import SUM
 from keyrow.pooling.bags import Bags
 from keyrow.pooling.distinct import distinct_all, sorted_by_group
-from keyrow.pooling.jobs import Pooling
+from keyrow.pooling.matrices import Pooling
 from keyrow.sharding.all_to_all import AllToAll
 from keyrow.sharding.rank_group import RankGroup
 from keyrow.sharding.setup import router_for
@@ -64,7 +64,7 @@ def plan(
     slots = np.argsort(order).astype(np.int32)[reverse]
     parts = np.split(slots, np.cumsum([bags.entries for _, bags in features])[:-1])
     pairs = zip(parts, features, strict=True)
-    return [Pooling.of_matrix(rows, own, bags, SUM) for own, (_, bags) in pairs]
+    return [Pooling(rows, own, bags, SUM) for own, (_, bags) in pairs]
 
 
 def _check_range(row_counts: np.ndarray, least: int, largest: np.ndarray) -> None:

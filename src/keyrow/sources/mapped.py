@@ -2,8 +2,9 @@
 
 import mmap
 import os
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.ids import id_tensor
 from keyrow.kernels.cpu import index as index_kernels
 from keyrow.kernels.cpu import mapped as kernels
+from keyrow.kernels.cpu.records import AS_OUTPUT, FLOAT16, INT8
 from keyrow.kernels.cpu.rows import grain_for
 from keyrow.sources import mapped_format
 from keyrow.sources.mapped_builder import MappedTableBuilder
@@ -26,6 +28,22 @@ _STREAMED_BYTES = 4 << 20
 _GATHERS = {torch.float16: kernels.widen_float16_rows, torch.int8: kernels.widen_int8_rows}
 
 _results = Buffers()
+
+
+class MappedRows(NamedTuple):
+    """A mapped table as others use it. `words` are its fields of a `records.POOLING`.
+
+    `fingerprint` differs for other contents, since it covers a checksum of every tensor.
+    """
+
+    dim: int
+    words: dict[str, int]
+    fingerprint: str
+    memory: object
+    device: torch.device = torch.device("cpu")
+
+
+rows_of = attrgetter("_rows")
 
 
 class MappedTable:
@@ -49,13 +67,21 @@ class MappedTable:
             memory = mmap.mmap(reader.file.fileno(), reader.size, access=mmap.ACCESS_READ)
         self._bytes = np.frombuffer(memory, np.uint8)
         self._entries = reader.entries
-        self._metadata = reader.metadata
         self._count, self._dim = reader.entries["rows"].shape
         self._addresses = {
             name: address_of(self._bytes) + entry.start for name, entry in reader.entries.items()
         }
         buckets = self._addresses["index"], reader.entries["index"].shape[0]
         self._directory = index_kernels.directory_of(*buckets)
+        words = {
+            "index": address_of(self._directory),
+            "rows": self._addresses["rows"],
+            "scales": self._addresses.get("scales", 0),
+            "stored": {torch.float16: FLOAT16, torch.int8: INT8}.get(self.stored_dtype, AS_OUTPUT),
+            "row_count": self._count,
+        }
+        fingerprint = checksum_of(repr(sorted(reader.metadata.items())).encode())
+        self._rows = MappedRows(self._dim, words, fingerprint, (self._bytes, self._directory))
 
     @classmethod
     def create(
@@ -130,10 +156,6 @@ class MappedTable:
             grain=grain_for(row_bytes),
         )
         return out, torch.from_numpy(found)
-
-    def _fingerprint(self) -> str:
-        """Differs for other contents, since the metadata holds a checksum of every tensor."""
-        return checksum_of(repr(sorted(self._metadata.items())).encode())
 
     def _check_out(self, out: Tensor, count: int) -> None:
         if not isinstance(out, Tensor) or out.dtype != self.dtype:

@@ -14,7 +14,7 @@ class Admission:
 
     def __init__(self, occurrences: int, max_waiting: int) -> None:
         self.occurrences, self.max_waiting = occurrences, max_waiting
-        self.room = Storage({}, capacity=max_waiting)
+        self.room = Storage([], capacity=max_waiting)
 
     def screen(self, placement: Placement) -> tuple[Placement, np.ndarray, np.ndarray]:
         """Count the missing ids and decline those that fall short.

@@ -5,7 +5,7 @@ from collections import deque
 import numpy as np
 import torch
 
-from keyrow.storage.columns import Column
+from keyrow.storage.columns import Column, ColumnSpec, First
 from keyrow.storage.index import Index
 
 _VERSIONS_KEPT = 1024
@@ -20,9 +20,10 @@ class Changes:
     checkpoint is loaded, the same period comes again with other contents.
     """
 
-    def __init__(self) -> None:
-        self.stamps = Column(1, torch.int32)
-        self.period = 1
+    SPEC = ColumnSpec("stamps", 1, torch.int32, First.POLICY)
+
+    def __init__(self, stamps: Column) -> None:
+        self.stamps, self.period = stamps, 1
         self.versions: dict[str, int] = {}
         # The same for checkpoints, which need no log: they store the free slots.
         self.saves: dict[str, int] = {}
@@ -40,10 +41,9 @@ class Changes:
         if len(self.versions) > _VERSIONS_KEPT:
             self._forget_before(min(self.versions.values()) + 1)
 
-    def mark_save(self, name: str) -> None:
-        """End the period, and name it for a checkpoint."""
-        self.saves = dict([*self.saves.items(), (name, self.period)][-_VERSIONS_KEPT:])
-        self.period += 1
+    def name_last_period(self, save: str) -> None:
+        """Note that a checkpoint holds the table as it was when the last period ended."""
+        self.saves = dict([*self.saves.items(), (save, self.period - 1)][-_VERSIONS_KEPT:])
 
     def changed_after(self, period: int, index: Index) -> np.ndarray:
         """The slots in use that changed in a later period."""

@@ -1,7 +1,8 @@
 """An array with a row for each slot, which grows without copying."""
 
 import mmap
-from typing import Any, Protocol
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,6 +15,29 @@ from keyrow.storage.device_columns import DeviceColumn
 _gathered = Buffers()
 
 
+class First(Enum):
+    """What a column holds for a new row."""
+
+    DRAWN = auto()  # by the table's `init`
+    ZEROS = auto()
+    POLICY = auto()  # whatever the policy that keeps the column writes; it stays on the host
+
+
+class ColumnSpec(NamedTuple):
+    """Something that is kept for each row. The name is the one in checkpoints."""
+
+    name: str
+    width: int
+    dtype: torch.dtype = torch.float32
+    first: First = First.ZEROS
+
+    def empty(self, device: torch.device) -> "AnyColumn":
+        """A column without rows, for a table on `device`."""
+        if self.first is First.POLICY or engine_for(device).ROWS_ON_HOST:
+            return Column(self.width, self.dtype)
+        return DeviceColumn(self.width, device)
+
+
 class AnyColumn(Protocol):
     """What storage needs of a column, on any device. Slots are int32 arrays on the host."""
 
@@ -21,9 +45,8 @@ class AnyColumn(Protocol):
     dtype: torch.dtype
     device: torch.device
     row_bytes: int
-
-    def data_ptr(self) -> int:
-        """Where the device's kernels find the rows, until the column grows."""
+    # Where the device's kernels find the rows, until the column grows.
+    address: int
 
     def reserve(self, count: int) -> None:
         """Make room for `count` rows; new ones are zeros."""
@@ -48,9 +71,6 @@ class Column:
         self.width, self.dtype = width, dtype
         self.row_bytes = width * dtype.itemsize
         self._adopt(map_zeros(reserve * self.row_bytes))
-
-    def data_ptr(self) -> int:
-        return self.address
 
     def reserve(self, count: int) -> None:
         """Make room for `count` rows; new ones are zeros. This may change `address`."""
@@ -101,9 +121,3 @@ class Column:
         self._memory = memory
         self.address = address_of(np.frombuffer(memory, np.uint8))
         self.reserved = len(memory) // self.row_bytes
-
-
-def column_on(device: torch.device, width: int) -> AnyColumn:
-    """An empty float32 column."""
-    on_host = engine_for(device).ROWS_ON_HOST
-    return Column(width, torch.float32) if on_host else DeviceColumn(width, device)

@@ -15,19 +15,17 @@ class DeviceColumn:
     def __init__(self, width: int, device: torch.device) -> None:
         self.width, self.device, self.row_bytes = width, device, 4 * width
         self._rows = self._zeros(1)
+        self.address = self._rows.data_ptr()
 
     @property
     def reserved(self) -> int:
         return len(self._rows)
 
-    def data_ptr(self) -> int:
-        return self._rows.data_ptr()
-
     def reserve(self, count: int) -> None:
         if count > self.reserved:
             grown = self._zeros(max(count, self.reserved * 3 // 2))
             grown[: self.reserved] = self._rows
-            self._rows = grown
+            self._rows, self.address = grown, grown.data_ptr()
 
     def gather(self, slots: np.ndarray, out: Tensor | None = None) -> Tensor:
         index = self._send(slots)

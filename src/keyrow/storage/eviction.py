@@ -6,7 +6,7 @@ import torch
 from keyrow.buffers import address_of
 from keyrow.kernels.cpu import eviction as kernels
 from keyrow.kernels.cpu.compiler import Job
-from keyrow.storage.columns import Column
+from keyrow.storage.columns import Column, ColumnSpec, First
 
 POLICIES = ("lru", "lfu")
 
@@ -20,11 +20,11 @@ _USES_PER_ERA, _SHORTEST_ERA = 10, 1000
 class Eviction:
     """Recency and frequency for each slot. A row is pinned from its lookup to the next step."""
 
+    SPEC = ColumnSpec("uses", 1, torch.int64, First.POLICY)
     CLOCKS = ("tick", "era", "uses_this_era", "hand", "ticks_this_step")
 
-    def __init__(self, capacity: int, policy: str) -> None:
-        self.capacity, self.policy = capacity, policy
-        self.uses = Column(1, torch.int64)
+    def __init__(self, capacity: int, policy: str, uses: Column) -> None:
+        self.capacity, self.policy, self.uses = capacity, policy, uses
         self.tick = self.era = self.uses_this_era = self.hand = 0
         self.ticks_this_step = self.pinned = 0
 

@@ -6,7 +6,7 @@ import torch
 from keyrow.buffers import address_of
 from keyrow.kernels.cpu import expiry as kernels
 from keyrow.kernels.cpu.compiler import Job
-from keyrow.storage.columns import Column
+from keyrow.storage.columns import Column, ColumnSpec, First
 
 # With a longer lifetime than this, a row goes round the wheel more than once.
 _MOST_SPOKES = 1 << 14
@@ -15,9 +15,10 @@ _MOST_SPOKES = 1 << 14
 class Expiry:
     """The step of each slot's last lookup, on a timing wheel."""
 
-    def __init__(self, lifetime: int) -> None:
-        self.lifetime = lifetime
-        self.timers = Column(2, torch.int32)
+    SPEC = ColumnSpec("timers", 2, torch.int32, First.POLICY)
+
+    def __init__(self, lifetime: int, timers: Column) -> None:
+        self.lifetime, self.timers = lifetime, timers
         self._spokes = min(lifetime + 2, _MOST_SPOKES)
         self._wheel = np.zeros(self._spokes * kernels.LISTS, np.uint32)
 

@@ -4,8 +4,8 @@ The functions at the end take many storages at once, so that all tables of a ste
 launch. Nothing here locks or validates: ids are contiguous int64 arrays, slots int32.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from keyrow.kernels.cpu import expiry as expiry_kernels
 from keyrow.kernels.cpu import rows as row_kernels
 from keyrow.kernels.cpu.index import MISSING
 from keyrow.storage.changes import Changes
-from keyrow.storage.columns import AnyColumn, Column, column_on
+from keyrow.storage.columns import AnyColumn, Column, ColumnSpec, First
 from keyrow.storage.device_columns import DeviceColumn
 from keyrow.storage.eviction import Eviction
 from keyrow.storage.expiry import Expiry
@@ -24,30 +24,36 @@ from keyrow.storage.index import Index, erase_all, insert_all
 from keyrow.storage.rollback import all_or_nothing
 
 _MOVED_AT_ONCE = 64 << 20
+_HOST = torch.device("cpu")
 
 
 class Storage:
     """An index and columns addressed by its slots.
 
-    `columns` holds "rows" and whatever else belongs to a row, such as optimizer state, which is
-    zero in a new row. A policy that is not asked for is None and costs nothing.
+    The rows, the optimizer's state and the policies' counters are all declared by `specs`, over
+    which growing, moving and saving loop. A policy that is not asked for is None and costs nothing.
     """
 
     COUNTERS = ("steps", "inserts", "evictions", "expiries", "refusals")
 
     def __init__(
         self,
-        columns: dict[str, AnyColumn],
+        specs: Iterable[ColumnSpec],
+        device: torch.device = _HOST,
         *,
         capacity: int | None = None,
         evict: str = "lru",
         ttl_steps: int | None = None,
     ) -> None:
-        self.index = Index()
-        self.columns = columns
-        self.eviction = None if capacity is None else Eviction(capacity, evict)
-        self.expiry = None if ttl_steps is None else Expiry(ttl_steps)
+        self.index, self.device = Index(), device
+        self.specs: dict[str, ColumnSpec] = {}
+        self.columns: dict[str, AnyColumn] = {}
+        self.state_names: set[str] = set()
         self.changes: Changes | None = None
+        for spec in specs:
+            self._add(spec)
+        self.eviction = Eviction(capacity, evict, self._add(Eviction.SPEC)) if capacity else None
+        self.expiry = Expiry(ttl_steps, self._add(Expiry.SPEC)) if ttl_steps else None
         self.steps = self.inserts = self.evictions = self.expiries = self.refusals = 0
         # Moves on whenever a slot that a lookup has handed out may have lost its id.
         self.layout = object()
@@ -59,27 +65,44 @@ class Storage:
 
     @property
     def nbytes(self) -> int:
-        row_bytes = sum(column.row_bytes for column in self._all_columns())
+        row_bytes = sum(column.row_bytes for column in self.columns.values())
         log_bytes = self.changes.nbytes if self.changes else 0
         return self.index.nbytes + self.index.extent * row_bytes + log_bytes
 
+    def row_widths(self) -> dict[str, int]:
+        """The widths of the rows and of the optimizer's state, by name."""
+        return {name: s.width for name, s in self.specs.items() if s.first is not First.POLICY}
+
+    def columns_with(self, state: Sequence[ColumnSpec]) -> dict[str, AnyColumn]:
+        """The columns for `adopt`, with which `state` takes the place of other optimizer state."""
+        dropped = self.state_names - {spec.name for spec in state}
+        columns = {name: column for name, column in self.columns.items() if name not in dropped}
+        return columns | {s.name: self._empty(s) for s in state if s.name not in columns}
+
+    def adopt(self, columns: dict[str, AnyColumn]) -> None:
+        """Take what `columns_with` gave. This cannot fail."""
+        if self.changes and self.columns.keys() - columns.keys():
+            self.changes.saves.clear()  # an increment cannot say that a column was dropped
+        specs = {
+            name: self.specs.get(name, ColumnSpec(name, c.width)) for name, c in columns.items()
+        }
+        self.specs, self.columns = specs, columns
+        self.state_names = {name for name, spec in specs.items() if spec.first is First.ZEROS}
+
     def move_to(self, device: torch.device) -> None:
         """Move the columns, a piece at a time. The index and the policies stay on the host."""
-        moved = {name: column_on(device, column.width) for name, column in self.columns.items()}
-        for name, column in self.columns.items():
-            moved[name].reserve(self.index.extent)
+        moved = {name: self.specs[name].empty(device) for name in self.row_widths()}
+        for name, column in moved.items():
+            column.reserve(self.index.extent)
             piece = max(1, _MOVED_AT_ONCE // column.row_bytes)
             for start in range(0, self.index.extent, piece):
                 slots = np.arange(start, min(start + piece, self.index.extent), dtype=np.int32)
-                moved[name].scatter(slots, column.gather(slots))
-        self.columns = moved
+                column.scatter(slots, self.columns[name].gather(slots))
+        self.columns, self.device = self.columns | moved, device
 
     def track_changes(self) -> Changes:
         """The record of changes, which starts with the first call."""
-        if self.changes is None:
-            changes = Changes()
-            changes.stamps.reserve(self.index.extent)
-            self.changes = changes
+        self.changes = self.changes or Changes(self._add(Changes.SPEC))
         return self.changes
 
     def reserve(self, added: int) -> None:
@@ -88,7 +111,7 @@ class Storage:
         self.reserve_slots(self.index.extent_after(added))
 
     def reserve_slots(self, extent: int) -> None:
-        for column in self._all_columns():
+        for column in self.columns.values():
             column.reserve(extent)
 
     def rebuild(self, extent: int, free: np.ndarray) -> bool:
@@ -132,10 +155,10 @@ class Storage:
             self.layout = self.revision = object()
             if self.eviction:
                 self.eviction.forget(erased)
-            self._log_removal(erased)
+            self.log_removal(erased)
         return len(erased)
 
-    def _log_removal(self, erased: np.ndarray) -> None:
+    def log_removal(self, erased: np.ndarray) -> None:
         if self.changes:
             self.changes.log_removal(self.index.ids_at(erased), len(self))
 
@@ -153,15 +176,15 @@ class Storage:
                 f"{eviction.capacity:,} rows{held}; raise capacity or write fewer"
             )
 
-    def _all_columns(self) -> list[AnyColumn]:
-        columns = list(self.columns.values())
-        if self.eviction:
-            columns.append(self.eviction.uses)
-        if self.expiry:
-            columns.append(self.expiry.timers)
-        if self.changes:
-            columns.append(self.changes.stamps)
-        return columns
+    def _empty(self, spec: ColumnSpec) -> AnyColumn:
+        column = spec.empty(self.device)
+        column.reserve(self.index.extent)
+        return column
+
+    def _add(self, spec: ColumnSpec) -> Any:
+        column, self.specs[spec.name] = self._empty(spec), spec
+        self.adopt(self.columns | {spec.name: column})
+        return column
 
 
 class Placement(NamedTuple):
@@ -223,7 +246,7 @@ def evict_all(storages: Sequence[Storage]) -> None:
     for (storage, eviction, victims), hand in zip(over, hands, strict=True):
         eviction.hand = hand
         storage.evictions += len(victims)
-        storage._log_removal(victims)
+        storage.log_removal(victims)
 
 
 def expire_all(storages: Sequence[Storage]) -> None:
@@ -265,9 +288,7 @@ def _start_clean(additions: Sequence[tuple[Storage, np.ndarray]]) -> None:
             storage.changes.stamp(added)
         if not storage.index.has_freed:
             continue  # memory that was never written is zero
-        for name, column in storage.columns.items():
-            if name == "rows":
-                continue
+        for column in map(storage.columns.get, storage.state_names):
             if isinstance(column, Column):
                 jobs.append(column.clear_job(added))
             elif isinstance(column, DeviceColumn):

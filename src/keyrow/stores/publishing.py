@@ -13,12 +13,12 @@ from keyrow.ids import to_ids
 from keyrow.payloads.codec import encode
 from keyrow.payloads.payload import Payload, as_payloads
 from keyrow.sharding.rank_group import RankGroup
-from keyrow.sources.mapped import MappedTable
+from keyrow.sources.mapped import MappedTable, rows_of
 from keyrow.storage.index import Index
 from keyrow.stores.keys import Address, KeyTemplate, original_keys
 from keyrow.stores.store import DEFAULT_TIMEOUT_S, Store, require_methods, store_error
-from keyrow.tables import claims
-from keyrow.tables.table import Table
+from keyrow.table import Table
+from keyrow.tables.state import state_of
 
 _ROWS_A_REQUEST, _NUMBERS_A_REQUEST = 2000, 1 << 19
 
@@ -49,12 +49,9 @@ def publish(
         raise InvalidTypeError(
             f"source must be a Table or a MappedTable, not {type(source).__name__}"
         )
-    peers = (isinstance(source, Table) and RankGroup.holding([source])) or RankGroup()
-    version = (
-        peers.gather(secrets.token_hex(12))[0]
-        if isinstance(source, Table)
-        else source._fingerprint()
-    )
+    table = state_of(source)
+    peers = (table and RankGroup.holding([table])) or RankGroup()
+    version = peers.gather(secrets.token_hex(12))[0] if table else rows_of(source).fingerprint
     ready: list[_Publication] = []
     peers.agree(lambda: ready.append(_Publication(source, store, payload, since, keys, version)))
     peers.agree(lambda: ready[0].write(progress))
@@ -127,8 +124,8 @@ class _Publication:
         return (ids[start : start + step] for start in range(0, len(ids), step))
 
     def _rows(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if isinstance(self._source, Table):  # an id that was removed must not fall back
-            rows, found = self._source._read_own(ids)
+        if table := state_of(self._source):  # an id that was removed must not fall back
+            rows, found = table.read_own(ids)
         else:
             rows, mask = self._source.read(torch.from_numpy(ids))
             found = mask.numpy()
@@ -175,16 +172,11 @@ def _changes(
     """The ids to write and those to delete. This starts the table's next version."""
     arguments.text(since, "since", optional=True)
     nothing = np.empty(0, np.int64)
-    if isinstance(source, MappedTable):
-        if since in (None, version):
-            return source.ids().numpy() if since is None else nothing, nothing
-    else:
-        with claims.changing([source]):
-            index, changes = source._storage.index, source._storage.track_changes()
-            found = (index.used_slots(), nothing) if since is None else changes.since(since, index)
-            if found is not None:
-                changes.mark(version)
-                return index.ids_at(found[0]), found[1]
+    if table := state_of(source):
+        if found := table.start_version(version, since):
+            return found[0], found[1]
+    elif since in (None, version):
+        return source.ids().numpy() if since is None else nothing, nothing
     raise InvalidValueError(
         f"the version {since!r} is unknown to this table, or has expired. Publish it whole, "
         "without since; to be rid of removed rows, do so under a new key template."

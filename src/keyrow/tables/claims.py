@@ -21,13 +21,18 @@ _PATIENCE_S = 0.05
 
 
 class Claim:
-    """A `with` block over some tables, or over all for None. One thread's claims nest freely."""
+    """A `with` block that may change some tables, and read others: all, for None.
 
-    __slots__ = ("_changes", "_is_long", "_signals", "_tables", "_thread")
+    One thread's claims nest freely.
+    """
 
-    def __init__(self, tables: Collection[object] | None, changes: bool, is_long: bool) -> None:
-        self._tables, self._changes, self._is_long = tables, changes, is_long
-        self._thread = threading.get_ident()
+    __slots__ = ("_signals", "changed", "is_long", "read", "thread")
+
+    def __init__(
+        self, changed: Collection[object], read: Collection[object] | None, is_long: bool = False
+    ) -> None:
+        self.changed, self.read, self.is_long = changed, read, is_long
+        self.thread = threading.get_ident()
 
     def __enter__(self) -> Self:
         while True:
@@ -51,7 +56,7 @@ class Claim:
     def freeze(self) -> None:
         """Go on as `freezing` does, and let no change come between."""
         with _lock:
-            self._changes, self._is_long = False, True
+            self.changed, self.read, self.is_long = (), self.changed, True
             _turns.notify_all()
 
     def _await_turn(self) -> bool:
@@ -68,49 +73,49 @@ class Claim:
             _turns.notify_all()
 
     def _may_begin(self) -> bool:
-        if any(map(self._excludes, _active)):
+        if any(_clash(self, claim) for claim in _active):
             return False
-        if any(claim._thread == self._thread for claim in _active):
+        if any(claim.thread == self.thread for claim in _active):
             return True  # those ahead may be waiting for this very thread
         # First come, first served, so that readers cannot starve a writer. But a claim that waits
         # for a save would pass that wait on to tables which the save does not cover.
         return not any(
-            self._excludes(ahead) and not any(c._is_long and ahead._excludes(c) for c in _active)
+            _clash(self, ahead) and not any(c.is_long and _clash(ahead, c) for c in _active)
             for ahead in _waiting[: _waiting.index(self)]
         )
 
-    def _excludes(self, other: "Claim") -> bool:
-        if self._thread == other._thread or not (self._changes or other._changes):
-            return False
-        if self._tables is None or other._tables is None:
-            return True
-        return not set(self._tables).isdisjoint(other._tables)
+
+def _clash(first: Claim, second: Claim) -> bool:
+    return first.thread != second.thread and any(
+        one.changed and (other.read is None or set(one.changed) & {*other.read, *other.changed})
+        for one, other in ((first, second), (second, first))
+    )
 
 
 def reading(tables: Collection[object]) -> Claim:
     """Keep these tables as they are, for a moment."""
-    return Claim(tables, False, False)
+    return Claim((), tables)
 
 
 def freezing(tables: Collection[object]) -> Claim:
     """Keep these tables as they are, for as long as it takes to write them to a disk."""
-    return Claim(tables, False, True)
+    return Claim((), tables, is_long=True)
 
 
-def changing(tables: Collection[object]) -> Claim:
+def changing(tables: Collection[object], reading: Collection[object] = ()) -> Claim:
     """Have these tables alone. No I/O belongs in the block."""
-    return Claim(tables, True, False)
+    return Claim(tables, reading)
 
 
 @contextmanager
 def _between_changes() -> Iterator[None]:
     global _lock, _turns
     parent = os.getpid()
-    with Claim(None, False, False):
+    with Claim((), None):
         yield
         if os.getpid() != parent:
             _turns = threading.Condition(_lock := threading.RLock())
-            _active[:] = [claim for claim in _active if claim._thread == threading.get_ident()]
+            _active[:] = [claim for claim in _active if claim.thread == threading.get_ident()]
             _waiting.clear()
 
 

@@ -2,20 +2,17 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from keyrow.kernels.cpu.eviction import ERA_SHIFT
-from keyrow.pooling.owners import owners_of
 from keyrow.storage.columns import AnyColumn
 from keyrow.storage.storage import Storage
 from keyrow.tables.snapshot import WAITING, Restoration, fields_of
-
-if TYPE_CHECKING:
-    from keyrow.tables.table import Table
+from keyrow.tables.state import TableState
 
 _NO_SLOTS = torch.empty(0, dtype=torch.int32, device="cpu")
 
@@ -48,16 +45,15 @@ def without_state(header: dict[str, Any]) -> dict[str, Any]:
     return header | {"columns": {"rows": header["dim"]}}
 
 
-def dealt_anew(
-    table: "Table", parts: Sequence[Part], rank: int, size: int, keep_state: bool = True
-) -> Restoration:
-    """Stream the parts, and keep the ids that `rank` of `size` ranks owns."""
+def dealt_anew(table: TableState, parts: Sequence[Part], keep_state: bool = True) -> Restoration:
+    """Stream the parts, and keep the ids that this rank owns."""
+    rank, size = table.distribution.rank, table.distribution.size
     # Owners are remainders of one number, so they agree modulo the sizes' common divisor.
     common = math.gcd(len(parts), size)
     sources = parts[rank % common :: common]
 
     def owns(ids: Tensor) -> np.ndarray:
-        return owners_of(ids.reshape(-1).contiguous().numpy(), size) == rank
+        return table.distribution.owns(ids.numpy())
 
     header = _merged([part.header for part in sources], [part.header for part in parts[rank::size]])
     header["changes"], removed = _merged_changes(sources, owns)

@@ -12,21 +12,17 @@ choose the same victims. Callers hold a claim on the table while they read field
 
 from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from keyrow.errors import FormatError, InvalidValueError, UsageError
-from keyrow.storage.admission import Admission
-from keyrow.storage.columns import AnyColumn, column_on
+from keyrow.errors import FormatError, InvalidValueError
+from keyrow.storage.columns import AnyColumn
 from keyrow.storage.eviction import Eviction
 from keyrow.storage.storage import Storage
-from keyrow.tables import claims
-
-if TYPE_CHECKING:
-    from keyrow.tables.table import Table
+from keyrow.tables.state import TableState
 
 VERSION = 1
 
@@ -37,31 +33,42 @@ SIDES = ("free", "removed", *(WAITING + name for name in ("free", "ids", "uses")
 left_out = ContextVar("left_out", default=False)
 
 
-def header_of(table: "Table") -> dict[str, Any]:
-    header = {"version": VERSION, "dim": table.dim, "seed": table._seed}
-    waiting = table._admission and _describe(table._admission.room)
-    return {**header, **_describe(table._storage), "waiting": waiting}
+def header_of(table: TableState) -> dict[str, Any]:
+    header = {"version": VERSION, "dim": table.dim, "seed": table.seed}
+    waiting = table.admission and _describe(table.admission.room)
+    return {**header, **_describe(table.storage), "waiting": waiting}
 
 
 def fields_of(storage: Storage) -> dict[str, AnyColumn]:
-    fields: dict[str, AnyColumn] = {"ids": storage.index.id_of_slot, **storage.columns}
-    if storage.eviction:
-        fields["uses"] = storage.eviction.uses
-    if storage.expiry:
-        fields["timers"] = storage.expiry.timers
-    if storage.changes:
-        fields["stamps"] = storage.changes.stamps
-    return fields
+    return {"ids": storage.index.id_of_slot, **storage.columns}
 
 
-def sides_of(table: "Table") -> dict[str, Tensor]:
-    storage = table._storage
+def end_period(table: TableState) -> None:
+    """Under a claim to change, set the moment apart from which the next increment will count."""
+    table.storage.track_changes().period += 1
+
+
+def can_follow(table: TableState, save: str) -> bool:
+    """Whether that save is a past state of this very table."""
+    return bool(table.storage.changes and save in table.storage.changes.saves)
+
+
+def slots_to_save(table: TableState, save: str, parent: str | None) -> np.ndarray:
+    """The slots in use, or those that have changed since the save `parent`. After `end_period`."""
+    index, changes = table.storage.index, table.storage.track_changes()
+    slots = changes.changed_after(changes.saves[parent], index) if parent else index.used_slots()
+    changes.name_last_period(save)
+    return slots
+
+
+def sides_of(table: TableState) -> dict[str, Tensor]:
+    storage = table.storage
     sides = {"free": torch.from_numpy(storage.index.free_slots())}
     if storage.changes:
         logged = [ids for _, ids in storage.changes.removals]
         sides["removed"] = torch.from_numpy(np.concatenate([np.empty(0, np.int64), *logged]))
-    if table._admission:
-        room = table._admission.room
+    if table.admission:
+        room = table.admission.room
         sides[WAITING + "free"] = torch.from_numpy(room.index.free_slots())
         sides |= {WAITING + name: rows for name, rows in gather_fields(room).items()}
     return sides
@@ -74,7 +81,7 @@ class Restoration:
     that was saved for a policy which the table no longer has is not among them.
     """
 
-    def __init__(self, table: "Table", header: Mapping[str, Any]) -> None:
+    def __init__(self, table: TableState, header: Mapping[str, Any]) -> None:
         if header["version"] > VERSION:
             raise FormatError(
                 f"it has format version {header['version']}, and this keyrow reads up to "
@@ -82,19 +89,12 @@ class Restoration:
             )
         if header["dim"] != table.dim:
             raise InvalidValueError(f"its rows have width {header['dim']}, not {table.dim}")
-        table._refuse_change_if_shared()
-        if table._has_pending():
-            raise UsageError("the table has gradients pending; call step() or zero_grad() first")
+        table.refuse_change_if_shared()
+        table.refuse_pending("a table cannot be loaded")
         self._table, self._header = table, header
-        columns = {
-            name: column_on(table.device, width) for name, width in header["columns"].items()
-        }
-        self.storage = Storage(columns, **table._limits)
+        self.storage, self._admission = table.new_storage(header["columns"]), table.new_admission()
         if header["changes"]:
             self.storage.track_changes()
-        self._admission = table._admission and Admission(
-            table._admission.occurrences, table._admission.max_waiting
-        )
 
     def reserve(self, extent: int) -> None:
         """Make room in every field for the slots below `extent`."""
@@ -126,9 +126,7 @@ class Restoration:
 
     def commit(self) -> None:
         """Swap the new contents in. This cannot fail."""
-        with claims.changing([self._table]):
-            self._table._storage, self._table._admission = self.storage, self._admission
-            self._table._seed = self._header["seed"]
+        self._table.replace(self.storage, self._admission, self._header["seed"])
 
 
 def gather_fields(storage: Storage) -> dict[str, Tensor]:
@@ -176,7 +174,7 @@ def _describe(storage: Storage) -> dict[str, Any]:
     return {
         "rows": len(storage),
         "extent": storage.index.extent,
-        "columns": {name: column.width for name, column in storage.columns.items()},
+        "columns": storage.row_widths(),
         "counters": {name: getattr(storage, name) for name in Storage.COUNTERS},
         "eviction": eviction and {name: getattr(eviction, name) for name in Eviction.CLOCKS},
         "expiry": storage.expiry is not None,

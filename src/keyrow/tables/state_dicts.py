@@ -9,7 +9,7 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,9 +20,7 @@ from keyrow.storage.columns import AnyColumn
 from keyrow.tables import claims, snapshot
 from keyrow.tables.resharding import dealt_anew
 from keyrow.tables.snapshot import Restoration
-
-if TYPE_CHECKING:
-    from keyrow.tables.table import Table
+from keyrow.tables.state import TableState
 
 HEADER = "header"
 
@@ -31,16 +29,17 @@ _SHARD_HEADER = re.compile(rf"shard_(\d+)_of_(\d+)\.{HEADER}")
 _WAY_OUT = "keyrow.save and keyrow.load keep the rows of all ranks, and load on any number of them"
 
 
-def entries_of(table: "Table") -> dict[str, Tensor]:
+def entries_of(table: TableState) -> dict[str, Tensor]:
     """A copy of all that this process holds of a table."""
     with claims.freezing([table]):
-        text = json.dumps(snapshot.header_of(table)).encode()
+        place = {"shard": _place_of(table)} if table.distribution.is_sharded else {}
+        text = json.dumps(snapshot.header_of(table) | place).encode()
         entries = {
             HEADER: torch.from_numpy(np.frombuffer(text, np.uint8).copy()),
-            **snapshot.gather_fields(table._storage),
+            **snapshot.gather_fields(table.storage),
             **snapshot.sides_of(table),
         }
-    if not table._shard:
+    if not place:
         return entries
     warnings.warn(
         "the state_dict() of a sharded table holds only this rank's rows. Saving it from rank 0 "
@@ -57,16 +56,18 @@ def holds_a_table(entries: Mapping[str, Tensor]) -> bool:
     return HEADER in entries or bool(_shards_in(entries))
 
 
-def load(table: "Table", entries: Mapping[str, Tensor]) -> None:
+def load(table: TableState, entries: Mapping[str, Tensor]) -> None:
     """Replace a table's contents with what `entries_of` gave for it, or for all shards of one."""
     own, shards = _place_of(table), _shards_in(entries)
     try:
-        if HEADER in entries and shards in ([], [own]):
-            restoration = _restored(table, _Part(entries, ""))
-        elif own in shards:
+        # Where ranks' entries were joined, the plain names may be a mixture of theirs.
+        if own in shards:
             restoration = _restored(table, _Part(entries, _SHARD.format(*own)))
+        elif shards:
+            _refuse_gaps(shards)
+            restoration = dealt_anew(table, [_Part(entries, _SHARD.format(*s)) for s in shards])
         else:
-            restoration = dealt_anew(table, _all_parts(entries, shards), *own)
+            restoration = _restored(table, _Part(entries, ""))
     except KeyError as error:
         raise FormatError(f"its entry {error} is missing") from None
     except (json.JSONDecodeError, UnicodeDecodeError):
@@ -99,15 +100,17 @@ class _Part:
             snapshot.scatter_field(field, self.tensors[field], column, slots)
 
 
-def _place_of(table: "Table") -> tuple[int, int]:
-    return (table._shard.peers.rank, table._shard.peers.size) if table._shard else (0, 1)
+def _place_of(table: TableState) -> tuple[int, int]:
+    return table.distribution.rank, table.distribution.size
 
 
-def _restored(table: "Table", part: _Part) -> Restoration:
+def _restored(table: TableState, part: _Part) -> Restoration:
+    if (place := tuple(part.header.get("shard", ()))) not in ((), _place_of(table)):
+        _refuse_gaps([place])
     restoration = Restoration(table, part.header)
     snapshot.scatter_fields(restoration.storage, part.header, part.tensors)
     restoration.finish(part.header["extent"], part.sides)
-    if table._shard and not bool(table._shard.owns(part.whole("ids")).all()):
+    if not table.distribution.owns(part.whole("ids").numpy()).all():
         raise InvalidValueError(
             "it holds ids of other ranks; load it before keyrow.shard, or use keyrow.load"
         )
@@ -119,7 +122,7 @@ def _shards_in(entries: Mapping[str, Tensor]) -> list[tuple[int, int]]:
     return sorted((int(match[1]), int(match[2])) for match in matches)
 
 
-def _all_parts(entries: Mapping[str, Tensor], places: list[tuple[int, int]]) -> list[_Part]:
+def _refuse_gaps(places: list[Any]) -> None:
     if places != [(rank, len(places)) for rank in range(len(places))]:
         listed = ", ".join(f"rank {rank} of {size}" for rank, size in places[:4])
         raise InvalidValueError(
@@ -127,4 +130,3 @@ def _all_parts(entries: Mapping[str, Tensor], places: list[tuple[int, int]]) -> 
             f"rows would be missing. Join the state_dicts of all ranks into one. "
             f"{_WAY_OUT}."
         )
-    return [_Part(entries, _SHARD.format(*place)) for place in places]

@@ -22,6 +22,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import starmap
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -41,10 +42,10 @@ from keyrow.kernels.cpu.pointers import Int64s, advance, fetch_add
 Job = tuple[Any, ...]
 
 # A launch in memory is these words, and then its jobs.
-_JOB_COUNT, _NEXT_THREAD, _JOBS = range(3)
+_JOB_COUNT, _THREAD_COUNT, _NEXT_THREAD, _NEXT_PIECE, _JOBS = range(5)
 # A job is these words and then its arguments, a word each.
-_CURSOR, _RESULT, _SIZE, _GRAIN, _ARGUMENTS = range(5)
-_pack_launch = struct.Struct("q8x").pack
+_RESULT, _SIZE, _GRAIN, _ARGUMENTS = range(4)
+_pack_launch = struct.Struct("qq16x").pack
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _SCALARS = {int: types.int64, bool: types.int64, float: types.float64}
 
@@ -68,7 +69,7 @@ class Kernel:
         self._types = [_SCALARS.get(p.annotation, p.annotation) for p in parameters]
         self._names = [parameter.name for parameter in parameters]
         codes = "".join("d" if kind == types.float64 else "q" for kind in self._types)
-        self._pack = struct.Struct(f"16xqq{codes}").pack
+        self._pack = struct.Struct(f"8xqq{codes}").pack
         self._words = _ARGUMENTS + len(codes)
         self._entry: Any = None
 
@@ -80,15 +81,17 @@ class Kernel:
             # Numba swallows a KeyboardInterrupt in LLVM's callbacks, and then fails.
             with signals.deferred(), _compiling:
                 self._entry = self._entry or self._load()
-        pack = self._pack
-        work = bytearray(b"".join([_pack_launch(len(jobs)), *[pack(*job) for job in jobs]]))
+        several_pieces = len(jobs) > 1 or jobs[0][0] > jobs[0][1]
+        team = threads.available() if several_pieces and most_threads != 1 else 1
+        head = _pack_launch(len(jobs), most_threads or team)
+        work = bytearray(head + b"".join(starmap(self._pack, jobs)))
         address = ctypes.addressof(ctypes.c_char.from_buffer(work))
-        if len(jobs) == 1 and jobs[0][0] <= self._brief:
+        if team > 1:
+            threads.fan_out(self._entry, address, team)
+        elif len(jobs) == 1 and jobs[0][0] <= self._brief:
             self._entry_with_gil(address)
         else:
-            several_pieces = len(jobs) > 1 or jobs[0][0] > jobs[0][1]
-            count = (most_threads or threads.available()) if several_pieces else 1
-            threads.fan_out(self._entry, address, count)
+            self._entry(address)
         return memoryview(work).cast("q")[_JOBS + _RESULT :: self._words].tolist()
 
     def __call__(self, size: int, *arguments: Any, grain: int | None = None) -> int:
@@ -139,18 +142,21 @@ _WORDS: int
 
 
 def _work_through_jobs(work: Int64s) -> None:
-    """What every thread runs: claim pieces of each job in turn until none is left."""
+    """What every thread runs: claim the pieces of all jobs in turn, until none is left."""
     thread = fetch_add(work, _NEXT_THREAD, 1)
+    if thread >= work[_THREAD_COUNT]:
+        return
+    piece, first_piece = fetch_add(work, _NEXT_PIECE, 1), 0
     for number in range(work[_JOB_COUNT]):
         job = advance(work, _JOBS + number * _WORDS)  # noqa: F821
         size, grain = job[_SIZE], job[_GRAIN]
+        end_piece = first_piece + (size + grain - 1) // grain
         arguments = _unpack(job, thread)  # noqa: F821
-        while True:
-            start = fetch_add(job, _CURSOR, grain)
-            if start >= size:
-                break
-            stop = min(start + grain, size)
-            _report(job, _body(start, stop, *arguments))  # noqa: F821
+        while piece < end_piece:
+            start = (piece - first_piece) * grain
+            _report(job, _body(start, min(start + grain, size), *arguments))  # noqa: F821
+            piece = fetch_add(work, _NEXT_PIECE, 1)
+        first_piece = end_piece
 
 
 @inline

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -19,32 +18,13 @@ from keyrow.kernels.cpu.pointers import (
     pointer_to,
     prefetch,
 )
-from keyrow.kernels.cpu.simd import Span, Vector, load, span_at, store
+from keyrow.kernels.cpu.simd import Span, load, span_at, store, widen
 
 _LANES = CACHE_LINE // 4
 # One core gets more from memory by following several rows at once, a strip of columns at a time.
 _ABREAST, _STRIP = 8, 128
 # How far the prefetches run ahead of the copy, in columns.
 _LEAD = 1024
-
-
-@intrinsic
-def _widen(_: Any, stored: Any, scale: Any) -> Any:
-    """float32 from int8 times `scale`, from the bits of float16, or from float32 bit for bit."""
-    result = Vector(types.float32, stored.lanes)
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        floats = context.get_value_type(result)
-        if stored.dtype == types.uint16:
-            halves = builder.bitcast(args[0], ir.VectorType(ir.HalfType(), stored.lanes))
-            return builder.fpext(halves, floats)
-        if stored.dtype == types.int8:
-            first = builder.insert_element(floats(ir.Undefined), args[1], I32(0))
-            scales = builder.shuffle_vector(first, first, ir.VectorType(I32, stored.lanes)(None))
-            return builder.fmul(builder.sitofp(args[0], floats), scales)
-        return args[0]
-
-    return result(stored, types.float32), emit
 
 
 @intrinsic
@@ -71,7 +51,7 @@ def _fence(_: Any) -> Any:
 
 @inline
 def _copy(row: Any, scale: float, out: Floats, span: Span) -> None:
-    store(out, span, _widen(load(row, span), scale))
+    store(out, span, widen(load(row, span), scale))
 
 
 @inline
@@ -84,7 +64,7 @@ def _copy_strip(
         prefetch(ahead, column)
         span = span_at(column, _LANES)
         if stream:
-            _stream(out, span, _widen(load(row, span), scale))
+            _stream(out, span, widen(load(row, span), scale))
         else:
             _copy(row, scale, out, span)
     if width < _LANES:

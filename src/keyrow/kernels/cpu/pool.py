@@ -1,18 +1,30 @@
 """Pool rows by bag, and the gradients that need the rows themselves.
 
-Entry i stands for `rows[slots[i]]`, which is zeros where the slot is negative. Rows are
-contiguous; outputs and gradients may be columns of a wider matrix, so they have a stride.
+Each kernel takes an array of `records.POOLING`, and its range is the pieces of `lookup.piece_of`.
+It is compiled for the dtype of the result and for the way in which the rows are stored.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from keyrow.kernels.cpu.bags import MEAN, SQRTN, SUM, bounds, divisor_of
 from keyrow.kernels.cpu.compiler import Kernel, inline, kernel
-from keyrow.kernels.cpu.pointers import Floats, Int32s, Int64s, address_of, advance, on_stack
+from keyrow.kernels.cpu.lookup import entries_of, find_entries, piece_of
+from keyrow.kernels.cpu.pointers import (
+    Floats,
+    Int32s,
+    address_of,
+    advance,
+    on_stack,
+    pointer_like,
+    pointer_to,
+    prefetch,
+)
+from keyrow.kernels.cpu.records import FLOAT16, INT8, pooling_at
+from keyrow.kernels.cpu.rows import prefetch_row
 from keyrow.kernels.cpu.simd import (
     Span,
     filled,
@@ -23,45 +35,60 @@ from keyrow.kernels.cpu.simd import (
     store,
     tiled,
     total,
+    widen,
 )
 
-# rows, width, slots, last slot's position, weights
-Entries = tuple[Floats, int, Int32s, int, Floats]
+# rows, width, slots, the position of the last slot that may be read, weights, scales
+Entries = tuple[Any, int, Int32s, int, Floats, Floats]
 
 _LOOKAHEAD = 24
 
 
 @inline
+def _row(span: Span, entries: Entries, slot: int) -> Any:
+    rows, width, _, _, _, scales = entries
+    scale = scales[slot] if address_of(scales) else np.float32(1)
+    return widen(load(advance(rows, slot * width), span), scale)
+
+
+@inline
 def _weighted_row(span: Span, entries: Entries, i: int) -> Any:
-    rows, width, slots, _, weights = entries
+    slots, weights = entries[2], entries[4]
     if slots[i] < 0:
-        return filled(rows, span, 0)
-    row = load(advance(rows, slots[i] * width), span)
+        return filled(weights, span, 0)
+    row = _row(span, entries, slots[i])
     return row * weights[i] if address_of(weights) else row
+
+
+@inline
+def _prefetch_ahead(span: Span, entries: Entries, i: int) -> None:
+    rows, width, slots, end, _, scales = entries
+    slot = slots[min(i + _LOOKAHEAD, end)]
+    prefetch_span(advance(rows, slot * width), span)
+    if address_of(scales):
+        prefetch(scales, slot)
 
 
 @tiled(128, 64, 16, 4, 1)
 def _sum_bag(
     span: Span, entries: Entries, first: int, last: int, divisor: float, out: Floats
 ) -> None:
-    rows, width, slots, end, weights = entries
-    result = filled(rows, span, 0)
+    slots, weights, result = entries[2], entries[4], filled(out, span, 0)
     for i in range(first, last):
-        prefetch_span(advance(rows, slots[min(i + _LOOKAHEAD, end)] * width), span)
+        _prefetch_ahead(span, entries, i)
         if slots[i] >= 0:
-            row = load(advance(rows, slots[i] * width), span)
+            row = _row(span, entries, slots[i])
             result = multiply_add(row, weights[i], result) if address_of(weights) else result + row
     if divisor != 1:
-        result = result / divisor if divisor != 0 else filled(rows, span, 0)
+        result = result / divisor if divisor != 0 else filled(out, span, 0)
     store(out, span, result)
 
 
 @inline
 def _maximum(span: Span, entries: Entries, first: int, last: int) -> Any:
-    rows, width, slots, end, _ = entries
-    best = filled(rows, span, -np.inf if last > first else 0.0)
+    best = filled(entries[4], span, -np.inf if last > first else 0.0)
     for i in range(first, last):
-        prefetch_span(advance(rows, slots[min(i + _LOOKAHEAD, end)] * width), span)
+        _prefetch_ahead(span, entries, i)
         row = _weighted_row(span, entries, i)
         best = if_beats(row, best, row, best)
     return best
@@ -84,110 +111,89 @@ def _route_to_maximum(
 
 
 @tiled(16, 4, 1)
-def _dot(span: Span, left: Floats, right: Floats, ahead: Floats, result: Floats) -> None:
-    prefetch_span(ahead, span)
-    result[0] += total(load(left, span) * load(right, span))
+def _dot(span: Span, entries: Entries, i: int, gradient: Floats, result: Floats) -> None:
+    _prefetch_ahead(span, entries, i)
+    result[0] += total(_row(span, entries, entries[2][i]) * load(gradient, span))
+
+
+@inline
+def _sum(entries: Entries, first: int, last: int, mode: int, out: Floats, _: Floats) -> None:
+    _sum_bag(entries[1], entries, first, last, divisor_of(mode, entries[4], first, last), out)
+
+
+@inline
+def _max(entries: Entries, first: int, last: int, _: int, out: Floats, __: Floats) -> None:
+    _max_bag(entries[1], entries, first, last, 1.0, out)
+
+
+@inline
+def _max_gradient(
+    entries: Entries, first: int, last: int, _: int, gradient: Floats, out: Floats
+) -> None:
+    """Give each entry a gradient row: the bag's, where it is the first maximum."""
+    _route_to_maximum(entries[1], entries, first, last, gradient, out)
+
+
+@inline
+def _weight_gradient(
+    entries: Entries, first: int, last: int, mode: int, gradient: Floats, out: Floats
+) -> None:
+    """Give each weight its gradient, in every mode but the maximum."""
+    weights, dot = entries[4], pointer_like(address_of(on_stack(1, np.float64)), out)
+    divisor, along_result = divisor_of(mode, weights, first, last), 0.0
+    for i in range(first, last):
+        dot[0] = 0
+        if entries[2][i] >= 0 and divisor != 0:
+            _dot(entries[1], entries, i, gradient, dot)
+            dot[0] /= divisor
+        out[i] = dot[0]
+        along_result += dot[0] * weights[i]
+    if mode != SUM and mode != MEAN and divisor != 0:  # the divisor depends on the weights
+        for i in range(first, last):
+            slope = weights[i] / divisor if mode == SQRTN else 1.0
+            out[i] -= along_result * slope / divisor
+
+
+# Each takes `(entries, first, last, mode, the bag's row of the matrix, the pooling's result)`.
+_STEPS: dict[str, Callable[..., None]] = {
+    "sum": _sum,
+    "max": _max,
+    "max_gradient": _max_gradient,
+    "weight_gradient": _weight_gradient,
+}
 
 
 @cache
-def pool(dtype: str, maximum: bool, fixed_width: int = 0) -> Kernel:
-    """The kernel that writes each bag's maximum, or else its sum over the mode's divisor.
+def over_bags(step_name: str, dtype: str, stored: int, fixed_width: int = 0) -> Kernel:
+    """The kernel that takes a step for each bag. To pool, it first finds the slots that it lacks.
 
     With `fixed_width` it serves that width alone, without loops over tiles, and to the same bits.
     """
-    Reals: Any = types.CPointer(getattr(types, dtype))
-    pool_bag = _max_bag if maximum else _sum_bag
+    step, real, finds = _STEPS[step_name], getattr(np, dtype), step_name in ("sum", "max")
+    kind = {FLOAT16: np.uint16, INT8: np.int8}.get(stored, real)
+    itemsize, is_scaled = np.dtype(kind).itemsize, stored == INT8
 
-    def pool(
-        start: int,
-        stop: int,
-        rows: Reals,
-        width: int,
-        slots: Int32s,
-        entry_count: int,
-        offsets: Int64s,
-        length: int,
-        weights: Reals,
-        mode: int,
-        out: Reals,
-        stride: int,
+    def over_bags(
+        start: int, stop: int, poolings: int, count: int, blocks: int, abreast: bool
     ) -> None:
-        width = fixed_width or width
-        entries = rows, width, slots, entry_count - 1, weights
-        for bag in range(start, stop):
-            first, last = bounds(offsets, length, bag)
-            divisor = divisor_of(mode, weights, first, last)
-            pool_bag(width, entries, first, last, divisor, advance(out, bag * stride))
+        for piece in range(start, stop):
+            number, first_bag, last_bag = piece_of(poolings, count, blocks, abreast, piece)
+            pooling = pooling_at(poolings, number)
+            begin, end = entries_of(pooling, first_bag, last_bag)
+            if finds and pooling.index and not pooling.learns:
+                find_entries(pooling, begin, end)
+            width, slots = fixed_width or pooling.width, pointer_to(pooling.slots, np.int32)
+            rows, weights = pointer_to(pooling.rows, kind), pointer_to(pooling.weights, real)
+            scales = pointer_to(pooling.scales if is_scaled else 0, np.float32)
+            for i in range(begin, min(begin + _LOOKAHEAD, end)):
+                row = pointer_to(pooling.rows + slots[i] * width * itemsize, np.uint8)
+                prefetch_row(row, width * itemsize)
+            entries = rows, width, slots, end - 1, weights, scales
+            offsets, length = pointer_to(pooling.offsets, np.int64), pooling.length
+            matrix = advance(pointer_to(pooling.matrix, real), pooling.column)
+            mode, stride, result = pooling.mode, pooling.stride, pointer_to(pooling.result, real)
+            for bag in range(first_bag, last_bag):
+                first, last = bounds(offsets, length, bag)
+                step(entries, first, last, mode, advance(matrix, bag * stride), result)
 
-    return kernel(pool, f"{'max' if maximum else 'sum'}_{dtype}_{fixed_width}")
-
-
-@cache
-def max_gradient(dtype: str) -> Kernel:
-    """The kernel that gives each entry a gradient row: the bag's, where it is the first maximum."""
-    Reals: Any = types.CPointer(getattr(types, dtype))
-
-    def max_gradient(
-        start: int,
-        stop: int,
-        rows: Reals,
-        width: int,
-        slots: Int32s,
-        entry_count: int,
-        offsets: Int64s,
-        length: int,
-        weights: Reals,
-        _: int,
-        gradient: Reals,
-        stride: int,
-        out: Reals,
-    ) -> None:
-        entries = rows, width, slots, entry_count - 1, weights
-        for bag in range(start, stop):
-            first, last = bounds(offsets, length, bag)
-            _route_to_maximum(width, entries, first, last, advance(gradient, bag * stride), out)
-
-    return kernel(max_gradient, dtype)
-
-
-@cache
-def weight_gradient(dtype: str) -> Kernel:
-    """The kernel that gives each weight its gradient, in every mode but the maximum."""
-    Reals: Any = types.CPointer(getattr(types, dtype))
-    real = getattr(np, dtype)
-
-    def weight_gradient(
-        start: int,
-        stop: int,
-        rows: Reals,
-        width: int,
-        slots: Int32s,
-        entry_count: int,
-        offsets: Int64s,
-        length: int,
-        weights: Reals,
-        mode: int,
-        gradient: Reals,
-        stride: int,
-        out: Reals,
-    ) -> None:
-        dot = on_stack(1, real)
-        for bag in range(start, stop):
-            first, last = bounds(offsets, length, bag)
-            divisor = divisor_of(mode, weights, first, last)
-            along_result = 0.0
-            for i in range(first, last):
-                dot[0] = 0
-                if slots[i] >= 0 and divisor != 0:
-                    ahead = advance(rows, slots[min(i + _LOOKAHEAD, entry_count - 1)] * width)
-                    row = advance(rows, slots[i] * width)
-                    _dot(width, row, advance(gradient, bag * stride), ahead, dot)
-                    dot[0] /= divisor
-                out[i] = dot[0]
-                along_result += dot[0] * weights[i]
-            if mode != SUM and mode != MEAN and divisor != 0:  # the divisor depends on the weights
-                for i in range(first, last):
-                    slope = weights[i] / divisor if mode == SQRTN else 1.0
-                    out[i] -= along_result * slope / divisor
-
-    return kernel(weight_gradient, dtype)
+    return kernel(over_bags, f"{step_name}_{dtype}_{stored}_{fixed_width}")

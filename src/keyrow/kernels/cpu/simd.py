@@ -137,6 +137,25 @@ def filled(_: Any, row: Any, span: Any, value: Any) -> Any:
 
 
 @intrinsic
+def widen(_: Any, stored: Any, scale: Any) -> Any:
+    """float32 from int8 times `scale`, or from the bits of float16. Floats stay as they are."""
+    is_float = isinstance(stored.dtype, types.Float)
+    result = stored if is_float else Vector(types.float32, stored.lanes)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        floats = context.get_value_type(result)
+        if stored.dtype == types.uint16:
+            halves = builder.bitcast(args[0], ir.VectorType(ir.HalfType(), stored.lanes))
+            return builder.fpext(halves, floats)
+        if stored.dtype == types.int8:
+            scales = _splat(context, builder, args[1], types.float32, result)
+            return builder.fmul(builder.sitofp(args[0], floats), scales)
+        return args[0]
+
+    return result(stored, types.float32), emit
+
+
+@intrinsic
 def prefetch_span(_: Any, row: Any, span: Any) -> Any:
     """Prefetch the span's columns of a row, with the line into which they may straddle."""
     step = CACHE_LINE * 8 // row.dtype.bitwidth

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 
+from keyrow import torch_private
+
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 _FORKED_WITHOUT_EXEC = 0x40
@@ -38,22 +40,41 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-def available() -> int:
-    """How many threads a launch from here may use.
+class training:
+    """A block whose launches fan out from any thread: some trainers loop outside the main one."""
 
-    A forked child has lost the team's threads and would wait for them for ever. A background
-    thread stays serial so that it does not take cores from the training step.
+    def __enter__(self) -> None:
+        _local.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        _local.depth -= 1
+
+
+class _Local(threading.local):
+    depth = 0
+
+
+_local = _Local()
+
+
+def available() -> int:
+    """How many threads a launch from here uses, if it uses more than one.
+
+    A forked child has lost the team's threads and would wait for them for ever. Outside `training`,
+    other threads stay serial: a loader should leave the cores to the step, and a web server has
+    forty threads of its own.
     """
-    if _forked or threading.current_thread() is not threading.main_thread():
+    if _forked or not (_local.depth or threading.get_ident() == threading.main_thread().ident):
         return 1
     return torch.get_num_threads()
 
 
 def fan_out(entry: Callable[[int], None], work: int, threads: int) -> None:
-    """Call the C function `entry(work)` on `threads` threads at once, without the GIL."""
-    if threads <= 1:
-        entry(work)
-    elif parallel := _openmp_parallel():
+    """Call the C function `entry(work)` on all `available()` threads at once, without the GIL.
+
+    For a smaller team, OpenMP would end the other threads, and start them again for the next.
+    """
+    if parallel := _openmp_parallel():
         parallel(entry, work, threads, 0)
     else:
         list(_plain_pool().map(entry, [work] * threads))
@@ -62,7 +83,7 @@ def fan_out(entry: Callable[[int], None], work: int, threads: int) -> None:
 @cache
 def _openmp_parallel() -> Callable[..., None] | None:
     # Looking the symbol up through torch's library finds the very runtime that torch links.
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    parallel = getattr(ctypes.CDLL(torch_private.LIBRARY_PATH), "GOMP_parallel", None)
     if parallel is not None:
         parallel.argtypes = [Entry, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
         parallel.restype = None

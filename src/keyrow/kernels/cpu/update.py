@@ -4,14 +4,12 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import types
 
-from keyrow.kernels.cpu.compiler import Kernel, inline, kernel
+from keyrow.kernels.cpu.compiler import Kernel, brief_kernel, inline, kernel
 from keyrow.kernels.cpu.pointers import (
     CACHE_LINE,
     Doubles,
     Floats,
-    Int32s,
     Int64s,
     address_of,
     advance,
@@ -19,19 +17,81 @@ from keyrow.kernels.cpu.pointers import (
     pointer_to,
     prefetch,
 )
+from keyrow.kernels.cpu.records import pooling_at, update_at
 from keyrow.kernels.cpu.rows import prefetch_row
 from keyrow.kernels.cpu.rules import RULES
 from keyrow.kernels.cpu.simd import Span, filled, load, prefetch_span, store, tiled
-from keyrow.kernels.cpu.transpose import TERM_MASK, sort_part
-from keyrow.kernels.cpu.transpose import scratch_bytes as sorting_bytes
+from keyrow.kernels.cpu.transpose import TERM_MASK, collect, itemise, sort
+
+MOST_PARTS = 64
+# What `plan` reports: the number of parts, and the sizes of the workspace and a thread's scratch.
+PART_COUNT, WORKSPACE_BYTES, SCRATCH_BYTES, PARTS = range(4)
 
 _ROWS_AHEAD, _TERMS_AHEAD = 20, 8
+_SMALLEST_PART = 2048
 
 
-def scratch_bytes(entries: int, packed_terms: int, row_bytes: int) -> int:
-    """What one thread needs for a job: a row's sum, the packed terms, and room to sort."""
-    size = (1 + packed_terms) * row_bytes + sorting_bytes(entries)
-    return (size // CACHE_LINE + 3) * CACHE_LINE
+@brief_kernel
+def plan(
+    start: int,
+    stop: int,
+    gradients: int,
+    updates: int,
+    update_count: int,
+    blocks: int,
+    threads: int,
+    itemsize: int,
+    most_packed_bytes: int,
+    outcome: Int64s,
+) -> None:
+    """Split the updates into parts, and place what they need in a workspace. One piece.
+
+    The range is the gradients, which come in the order of their updates. From `PARTS` on, `outcome`
+    lists the parts as `update * MOST_PARTS + part`, the large ones first, so that the threads
+    finish together. For no `threads`, the split depends on the sizes alone.
+    """
+    work = 1
+    for number in range(start, stop):
+        gradient = pooling_at(gradients, number)
+        update = update_at(updates, gradient.update)
+        update.first_gradient = number - update.gradient_count
+        update.gradient_count += 1
+        gradient.first_term = update.term_count
+        update.term_count += gradient.entries if gradient.weights else gradient.bags
+        update.entries += gradient.entries
+        work += gradient.entries * max(update.width, 16)
+
+    size = scratch = 0
+    for number in range(update_count):
+        update = update_at(updates, number)
+        shares = update.entries * max(update.width, 16) * threads / work
+        wanted = int(shares + 0.9) if threads else update.entries // (16 * _SMALLEST_PART) + 1
+        update.parts = max(1, min(wanted, update.entries // _SMALLEST_PART, MOST_PARTS))
+        packed_bytes = update.term_count * update.width * itemsize
+        is_worth_it = update.term_count * update.parts <= update.entries
+        update.packs = is_worth_it and 0 < packed_bytes <= most_packed_bytes
+        update.terms, size = size, size + 16 * update.term_count
+        row_bytes = update.packs * packed_bytes + update.width * itemsize
+        scratch = max(scratch, row_bytes + 16 * (update.entries + 1))
+    for number in range(start, stop):
+        gradient = pooling_at(gradients, number)
+        parts = update_at(updates, gradient.update).parts
+        if parts > 1:
+            gradient.items, gradient.part_ends = size, size + 8 * gradient.entries
+            size = gradient.part_ends + 8 * blocks * (parts + 1)
+
+    count = 0
+    for large in (True, False):
+        for number in range(update_count):
+            update = update_at(updates, number)
+            if (
+                4 * threads * update.entries * max(update.width, 16) > work * update.parts
+            ) == large:
+                for part in range(update.parts):
+                    outcome[PARTS + count] = number * MOST_PARTS + part
+                    count += 1
+    outcome[PART_COUNT], outcome[WORKSPACE_BYTES] = count, size
+    outcome[SCRATCH_BYTES] = (scratch // CACHE_LINE + 3) * CACHE_LINE
 
 
 @tiled(64, 16, 4, 1)
@@ -82,79 +142,85 @@ def _prefetch_if_there(column: Floats, slot: int, row_bytes: int) -> None:
         prefetch_row(pointer_to(address_of(column) + slot * row_bytes, np.uint8), row_bytes)
 
 
+@inline
+def _prefetch_slot(columns: tuple[Any, ...], slot: int, row_bytes: int) -> None:
+    rows, first_state, second_state, third_state, scalars, stamps = columns
+    _prefetch_if_there(rows, slot, row_bytes)
+    _prefetch_if_there(first_state, slot, row_bytes)
+    _prefetch_if_there(second_state, slot, row_bytes)
+    _prefetch_if_there(third_state, slot, row_bytes)
+    if address_of(scalars):
+        prefetch(scalars, slot)
+    if address_of(stamps):
+        prefetch(stamps, slot)
+
+
 @cache
 def update(rule_name: str, dtype: str, fixed_width: int = 0) -> Kernel:
-    """The kernel for one of `RULES`. Its range is the parts into which the slots are split.
+    """The kernel for one of `RULES`. Its range is the `parts` that `plan` has listed.
 
     With `fixed_width` it serves that width alone, without loops over tiles, and to the same bits.
     """
-    Reals: Any = types.CPointer(getattr(types, dtype))
-    rule, itemsize, is_norm = RULES[rule_name], np.dtype(dtype).itemsize, rule_name == "norm"
+    rule, is_norm = RULES[rule_name], rule_name == "norm"
+    real, itemsize = getattr(np, dtype), np.dtype(dtype).itemsize
 
     def update(
-        part: int,
+        position: int,
         _: int,
-        parts: int,
-        items: Int64s,
-        count: int,
-        terms: Int64s,
-        packed_terms: int,
-        slot_bits: int,
+        parts: Int64s,
+        gradients: int,
+        blocks: int,
+        updates: int,
+        workspace: int,
         thread: int,
         scratch: int,
         scratch_stride: int,
-        width: int,
-        rows: Reals,
-        first_state: Reals,
-        second_state: Reals,
-        third_state: Reals,
-        scalars: Reals,
-        settings: Floats,
-        stamps: Int32s,
-        stamp: int,
         results: Doubles,
     ) -> None:
-        width = fixed_width or width
-        own, row_bytes, result = scratch + thread * scratch_stride, width * itemsize, 0.0
-        gradient = pointer_like(own + packed_terms * row_bytes, rows)
-        sorting = pointer_like((address_of(gradient) + row_bytes | CACHE_LINE - 1) + 1, items)
-        items, starts, runs = sort_part(items, count, part, parts, slot_bits, sorting)
-        packed = pointer_like(own if packed_terms else 0, rows)
+        number, part = divmod(parts[position], MOST_PARTS)
+        job = update_at(updates, number)
+        width, own = fixed_width or job.width, scratch + thread * scratch_stride
+        row_bytes, packed_terms = width * itemsize, job.term_count * job.packs
+        terms = pointer_to(workspace + job.terms, np.int64)
+        packed = pointer_to(own if packed_terms else 0, real)
+        gradient = pointer_to(own + packed_terms * row_bytes, real)
+        items = pointer_to((address_of(gradient) + row_bytes | CACHE_LINE - 1) + 1, np.int64)
+
+        count = collect(gradients, job, part, blocks, workspace, items) if job.parts > 1 else 0
+        for n in range(job.gradient_count if job.parts == 1 else 0):
+            each = pooling_at(gradients, job.first_gradient + n)
+            weights = pointer_to(each.weights, real)
+            count += itemise(each, 0, each.bags, itemsize, weights, terms, advance(items, count))
+        items, starts, runs = sort(items, count, job.extent)
+
+        rows, scalars = pointer_to(job.rows, real), pointer_to(job.scalars, real)
+        first, second = pointer_to(job.first_state, real), pointer_to(job.second_state, real)
+        third, stamps = pointer_to(job.third_state, real), pointer_to(job.stamps, np.int32)
+        columns = rows, first, second, third, scalars, stamps
+        settings, stamp, result = pointer_to(job.settings, np.float32), job.stamp, 0.0
+        for run in range(min(_ROWS_AHEAD, runs)):
+            _prefetch_slot(columns, items[starts[run]] >> 32, row_bytes)
         _pack(terms, packed_terms, width, packed)
         for run in range(runs):
-            ahead = items[starts[min(run + _ROWS_AHEAD, runs - 1)]] >> 32
-            _prefetch_if_there(rows, ahead, row_bytes)
-            _prefetch_if_there(first_state, ahead, row_bytes)
-            _prefetch_if_there(second_state, ahead, row_bytes)
-            _prefetch_if_there(third_state, ahead, row_bytes)
-            if address_of(scalars):
-                prefetch(scalars, ahead)
-            slot = items[starts[run]] >> 32
-            if address_of(stamps):
-                prefetch(stamps, ahead)
-                stamps[slot] = stamp
-            _sum_terms(
-                width,
-                items,
-                starts[run],
-                starts[run + 1],
-                starts[runs] - 1,
-                terms,
-                packed,
-                width,
-                gradient,
+            _prefetch_slot(
+                columns, items[starts[min(run + _ROWS_AHEAD, runs - 1)]] >> 32, row_bytes
             )
+            begin, end = starts[run], starts[run + 1]
+            slot = items[begin] >> 32
+            if address_of(stamps):
+                stamps[slot] = stamp
+            _sum_terms(width, items, begin, end, count - 1, terms, packed, width, gradient)
             at = slot * width
             state = (
-                advance(first_state, at),
-                advance(second_state, at),
-                advance(third_state, at),
+                advance(first, at),
+                advance(second, at),
+                advance(third, at),
                 advance(scalars, slot),
             )
             value = rule(width, gradient, advance(rows, at), state, settings)
             if is_norm:
                 result = np.maximum(result, value) if settings[0] == np.inf else result + value
         if is_norm:
-            results[part] = result
+            results[position] = result
 
     return kernel(update, f"{rule_name}_{dtype}_{fixed_width}")

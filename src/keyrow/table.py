@@ -1,36 +1,33 @@
 """The trainable table."""
 
 import os
+import pickle
 import warnings
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
+from operator import attrgetter
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from torch.optim.swa_utils import AveragedModel
 
 from keyrow.arguments import flag, one_of, whole_number
-from keyrow.devices import device_named, on_host, send
+from keyrow.devices import device_named, on_host
 from keyrow.errors import InvalidTypeError, InvalidValueError, KeyrowError, UsageError
 from keyrow.ids import id_tensor
-from keyrow.kernels.cpu.bags import SUM
-from keyrow.pooling.bags import Bags, parse
-from keyrow.pooling.jobs import Block
+from keyrow.lookups.feature import Feature
+from keyrow.lookups.plans import Plans
 from keyrow.ragged import Ragged
 from keyrow.sources.mapped import MappedTable
 from keyrow.sources.source import Source, is_sharded
-from keyrow.storage.admission import MOST_OCCURRENCES, Admission
-from keyrow.storage.columns import column_on
+from keyrow.storage.admission import MOST_OCCURRENCES
 from keyrow.storage.eviction import POLICIES
 from keyrow.storage.index import MAX_ROWS
-from keyrow.storage.storage import Storage
 from keyrow.tables import claims, snapshot, state_dicts
+from keyrow.tables.averaging import guard_averaging
 from keyrow.tables.initial import Initial, Normal
-from keyrow.tables.lookup import refuse_during_backward
-from keyrow.tables.pooled import Request, plan, pool
+from keyrow.tables.state import TableState, state_of
 
 
 class Table(nn.Module):
@@ -61,9 +58,6 @@ class Table(nn.Module):
     (torch.Size([1, 3, 4]), 2)
     """
 
-    # A tensor that `share_memory()` has moved. It is shared in just those copies that the table is.
-    _sharing: Tensor | None = None
-
     def __init__(
         self,
         dim: int,
@@ -83,43 +77,40 @@ class Table(nn.Module):
         device, self._keep_on_host = device_named(device), flag(keep_on_host, "keep_on_host")
         if keep_on_host and device.type != "cpu":
             raise InvalidValueError(f"keep_on_host=True needs device='cpu', not {str(device)!r}")
-        self._dim = whole_number(dim, "dim")
-        self._initial = Initial(init, self._dim, fall_back)
-        self._limits = _checked_limits(capacity, evict, ttl_steps)
+        dim = whole_number(dim, "dim")
+        initial, limits = Initial(init, dim, fall_back), _checked_limits(capacity, evict, ttl_steps)
         admit_after = whole_number(admit_after, "admit_after", most=MOST_OCCURRENCES)
         max_waiting = whole_number(max_waiting, "max_waiting", most=MAX_ROWS // 2)
-        self._admission = Admission(admit_after, max_waiting) if admit_after > 1 else None
-        self._storage = Storage({"rows": column_on(device, self._dim)}, **self._limits)
-        self._seed = _checked_seed(seed)
-        # Stands for the rows in autograd and in optimizers. Real parameters would be overwritten by
-        # DDP and could not grow.
+        # Real parameters for the rows would be overwritten by DDP, and could not grow.
         self._anchor = nn.Parameter(torch.empty(0, dtype=torch.float32, device=device))
-        # Set by `keyrow.shard`.
-        self._shard: Any = None
-        self._forget_training()
+        waiting = (admit_after, max_waiting) if admit_after > 1 else None
+        self._state = TableState(
+            dim, initial, _checked_seed(seed), limits, waiting, self._parameters
+        )
+        self._plans: dict[str | None, Plans] = {}
 
     @property
     def dim(self) -> int:
         """The width of a row."""
-        return self._dim
+        return self._state.dim
 
     @property
     def dtype(self) -> torch.dtype:
         """Always float32, whatever the module is cast to."""
-        return torch.float32
+        return self._state.dtype
 
     @property
     def device(self) -> torch.device:
         """Where the rows live."""
-        return self._storage.columns["rows"].device
+        return self._state.device
 
     @property
     def fall_back(self) -> bool:
         """Whether, outside training, an id that has no row reads the row of `init`."""
-        return self._initial.fall_back
+        return self._state.initial.fall_back
 
     def __len__(self) -> int:
-        return len(self._storage)
+        return len(self._state.storage)
 
     def __bool__(self) -> bool:
         """True even when empty, since code that walks a model asks `if module`."""
@@ -136,11 +127,7 @@ class Table(nn.Module):
 
         With `fall_back`, an id that only the source has is found too.
         """
-        flat = id_tensor(ids).numpy()
-        rows, found = self._read_own(flat)
-        if self.fall_back:
-            self._initial.fill_in(flat, rows, found)
-        return rows, send(torch.from_numpy(found), rows.device)
+        return self._state.read(id_tensor(ids))
 
     def write(self, ids: Tensor, rows: Tensor) -> None:
         """Set the rows of `ids`, adding the new ones whatever `admit_after` is.
@@ -148,34 +135,16 @@ class Table(nn.Module):
         An id that was there keeps its optimizer state. Of an id's several rows the last wins. A
         full table evicts others to make room.
         """
-        flat = id_tensor(ids)
-        rows = _checked_rows(rows, (len(flat), self._dim))
-        if self._shard and not bool(self._shard.owns(flat).all()):
-            raise InvalidValueError(
-                "some of the ids belong to another rank's shard, where no lookup would find them; "
-                "write before keyrow.shard, or write only the ids that this rank owns"
-            )
-        self._refuse_change_if_shared()
-        with claims.changing([self]):
-            if self._admission:
-                self._storage.check_fit(flat.numpy())
-                self._admission.room.remove(flat.numpy())
-            self._storage.write(flat.numpy(), rows)
+        flat = id_tensor(ids).numpy()
+        self._state.write(flat, _checked_rows(rows, (len(flat), self.dim)))
 
     def remove(self, ids: Tensor) -> int:
         """Drop the rows of `ids` with their optimizer state, and count those that were there."""
-        flat = id_tensor(ids).numpy()
-        self._refuse_change_if_shared()
-        with claims.changing([self]):
-            if self._admission:
-                self._admission.room.remove(flat)
-            return self._storage.remove(flat)
+        return self._state.remove(id_tensor(ids).numpy())
 
     def ids(self) -> Tensor:
         """The ids that have a row, in no particular order, on the host."""
-        with claims.reading([self]):
-            index = self._storage.index
-            return torch.from_numpy(index.ids_at(index.used_slots()))
+        return torch.from_numpy(self._state.ids())
 
     def export(self, path: str | os.PathLike[str], *, dtype: Any = None) -> MappedTable:
         """Write the rows as a `MappedTable`, which can take this table's place for serving.
@@ -189,97 +158,43 @@ class Table(nn.Module):
                 "or write those rows to the table first",
                 stacklevel=2,
             )
-        with claims.freezing([self]):
+        with claims.freezing([self._state]):
             return MappedTable.create(path, self.ids(), self, dtype=dtype)
 
     def stats(self) -> dict[str, int]:
         """Counts: `rows`, `bytes` and `waiting` ids now; the others since the table was made."""
-        storage, room = self._storage, self._admission and self._admission.room
-        return {
-            "rows": len(storage),
-            "bytes": storage.nbytes + (room.nbytes if room else 0),
-            "waiting": len(room) if room else 0,
-            **{name: getattr(storage, name) for name in Storage.COUNTERS},
-        }
+        return self._state.stats()
 
     def extra_repr(self) -> str:
-        settings = {"rows": len(self)}
-        if self._limits["capacity"]:
-            settings |= {"capacity": self._limits["capacity"], "evict": self._limits["evict"]}
-        if self._limits["ttl_steps"]:
-            settings["ttl_steps"] = self._limits["ttl_steps"]
-        if self._admission:
-            settings["admit_after"] = self._admission.occurrences
-        if self.fall_back:
-            settings["fall_back"] = True
-        return ", ".join([str(self._dim), *(f"{k}={v!r}" for k, v in settings.items())])
+        return self._state.describe()
 
     def _look_up(self, ids: Tensor | Ragged) -> Tensor | Ragged:
-        refuse_during_backward()
-        if isinstance(ids, Tensor) and not ids.is_nested:
-            flat = id_tensor(on_host(ids).reshape(-1))
-            [rows] = pool([plan([Request(self, flat, Bags(len(flat)), SUM)])])
-            return rows if ids.dim() == 1 else rows.view(*ids.shape, self._dim)
-        flat, bags = parse(ids, "ids")
-        [rows] = pool([plan([Request(self, flat, bags.unpooled(), SUM)])])
-        return Ragged._trusted(rows, send(bags.offsets_tensor(), rows.device))
-
-    def _read_own(self, ids: np.ndarray) -> tuple[Tensor, np.ndarray]:
-        with claims.reading([self]):
-            slots = self._storage.index.find(ids)
-            return self._storage.columns["rows"].gather(slots), slots >= 0
-
-    def _refuse_change_if_shared(self) -> None:
-        if self._sharing is not None and self._sharing.is_shared():
-            raise UsageError(
-                f"{self!r} is read-only since share_memory(): rows that grow cannot lie in shared "
-                "memory, so no other process would see a change. To train in several processes, "
-                "use keyrow.shard; to train in one, leave share_memory() out or use a deepcopy."
-            )
-
-    def _is_trainable(self) -> bool:
-        return self._parameters["_anchor"].requires_grad  # type: ignore[union-attr]
-
-    def _is_learning(self) -> bool:
-        """Whether a lookup now would insert ids and take a gradient."""
-        return self.training and torch.is_grad_enabled() and self._is_trainable()
-
-    def _has_pending(self) -> bool:
-        return bool(self._pending or (self._shard and self._shard.router.has_pending(self)))
-
-    def _require_optimizer(self) -> None:
-        if not self._optimizers:
-            raise UsageError(
-                f"a gradient reached {self!r}, but no keyrow optimizer trains it, and those of "
-                "torch.optim cannot. Add one, such as keyrow.optim.Adagrad(model, lr=0.05), and "
-                "call its step(); or freeze the table with requires_grad_(False)."
-            )
-
-    def _forget_training(self) -> None:
-        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        # What backward has recorded, with the version that each gradient had then.
-        self._pending: list[tuple[Block, int]] = []
+        pool = "sum" if isinstance(ids, Tensor) and not ids.is_nested else None
+        if pool not in self._plans:
+            self._plans[pool] = Plans({"ids": Feature(self._state, pool=pool)}, {"ids": "ids"})
+        plan = self._plans[pool].current(self.device, self.training)
+        if not pool:
+            return plan({"ids": ids}).features["ids"]
+        assert isinstance(ids, Tensor)
+        rows: Any = plan({"ids": ids if ids.dim() == 1 else on_host(ids).reshape(-1)}).joined
+        return rows if ids.dim() == 1 else rows.view(*ids.shape, self.dim)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         fn(probe := torch.empty(1, device="cpu"))
         if probe.is_shared():
-            self._sharing = probe
+            self._state.sharing = probe
         if self._keep_on_host:
             return self
-        device = fn(torch.empty(0, device=self.device)).device
-        if device == self.device:
-            return super()._apply(fn, recurse)
-        if self._has_pending():
-            raise UsageError("a table with gradients pending cannot move; call step() first")
-        with claims.changing([self]):
-            self._storage.move_to(device)
-            return super()._apply(fn, recurse)
+        if (device := fn(torch.empty(0, device=self.device)).device) != self.device:
+            self._state.move_to(device)
+        return super()._apply(fn, recurse)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         if not snapshot.left_out.get():
-            destination.update({prefix + k: v for k, v in state_dicts.entries_of(self).items()})
+            entries = state_dicts.entries_of(self._state)
+            destination.update({prefix + name: tensor for name, tensor in entries.items()})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *outcome: Any) -> None:
         if snapshot.left_out.get():
@@ -291,49 +206,35 @@ class Table(nn.Module):
             unexpected_keys.extend(prefix + key for key in own)
             return
         try:
-            state_dicts.load(self, own)
+            state_dicts.load(self._state, own)
         except KeyrowError as error:
             raise type(error)(f"cannot load {prefix.rstrip('.') or 'the table'}: {error}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._shard:
+        if (own := self._state).distribution.is_sharded:
             raise UsageError("a sharded table cannot be copied or pickled; use keyrow.save")
-        state: dict[str, Any] = dict(super().__getstate__(), _optimizers=None, _pending=None)
-        state["_storage"] = state_dicts.entries_of(self)
-        if self._admission:
-            state["_admission"] = self._admission.occurrences, self._admission.max_waiting
-        return state
+        state = {k: v for k, v in super().__getstate__().items() if k not in ("_state", "_plans")}
+        entries = state_dicts.entries_of(own)
+        state |= {"_dim": own.dim, "_initial": own.initial, "_seed": own.seed}
+        state |= {"_limits": own.limits, "_admission": own.waiting, "_sharing": own.sharing}
+        # A spawned process gets tensors through shared memory, which these would not outlive.
+        return state | {"_storage": pickle.dumps(entries) if get_spawning_popen() else entries}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._forget_training()
-        self._admission = state["_admission"] and Admission(*state["_admission"])
-        self._storage = Storage({"rows": column_on(self._anchor.device, self._dim)})
-        self._sharing = None
-        state_dicts.load(self, state["_storage"])
-        self._sharing = state.get("_sharing")
+        names = "_dim", "_initial", "_seed", "_limits", "_admission"
+        own = (*names, "_storage", "_sharing", "_shard", "_optimizers", "_pending")
+        super().__setstate__({name: state[name] for name in state if name not in own})
+        self._state, self._plans = TableState(*map(state.__getitem__, names), self._parameters), {}  # type: ignore[call-arg]
+        entries, sharing = state["_storage"], state.get("_sharing")
+        if isinstance(entries, bytes):  # its dense parameters are shared with the parent's
+            entries, sharing = pickle.loads(entries), torch.empty(1, device="cpu").share_memory_()
+        state_dicts.load(self._state, entries)
+        self._state.sharing = sharing if sharing is not None and sharing.is_shared() else None
 
 
-def tables_in(modules: Iterable[nn.Module]) -> list[Table]:
-    """Every table inside the modules, once."""
-    found = (part for module in modules for part in module.modules() if isinstance(part, Table))
-    return list(dict.fromkeys(found))
-
-
-def _refuse_averaging(parent: nn.Module, _: str, child: nn.Module | None) -> None:
-    """`AveragedModel` sees only parameters and buffers, so its rows would stay as they are now."""
-    if not isinstance(parent, AveragedModel) or child is None:
-        return
-    if any(table._is_trainable() for table in tables_in([child])):
-        raise UsageError(
-            "AveragedModel cannot average the rows of a keyrow.Table, and would keep those of this "
-            "moment for ever. Give it only the dense layers, as in AveragedModel(model.head), or "
-            "freeze the tables with requires_grad_(False)."
-        )
-
-
-register_module_module_registration_hook(_refuse_averaging)
-is_sharded.register(Table, lambda table: bool(table._shard))
+state_of.register(Table, attrgetter("_state"))
+register_module_module_registration_hook(guard_averaging)
+is_sharded.register(Table, attrgetter("_state.distribution.is_sharded"))
 
 
 def _checked_limits(capacity: int | None, evict: str, ttl_steps: int | None) -> dict[str, Any]:

@@ -1,0 +1,87 @@
+"""Lay a batch's features out in memory, find their slots, and cut them into pieces of work."""
+
+from typing import Any
+
+import numpy as np
+
+from keyrow.kernels.cpu.bags import bounds
+from keyrow.kernels.cpu.compiler import brief_kernel, inline, kernel
+from keyrow.kernels.cpu.index import MISSING, find_slots
+from keyrow.kernels.cpu.pointers import address_of, fetch_add, pointer_to
+from keyrow.kernels.cpu.records import POOLING, pooling_at
+
+_WORDS, _MISSING = POOLING.itemsize // 8, POOLING.names.index("missing")  # type: ignore[union-attr]
+
+
+@brief_kernel
+def lay_out(start: int, stop: int, poolings: int, slots: int, kept_ids: int, offsets: int) -> int:
+    """Give each feature its stretch of three buffers, and copy its offsets there. One piece.
+
+    Counts the features whose offsets do not divide their entries.
+    """
+    bad = 0
+    for number in range(start, stop):
+        pooling = pooling_at(poolings, number)
+        pooling.slots, pooling.kept_ids = slots, kept_ids
+        slots += 4 * pooling.entries
+        kept_ids += 8 * pooling.entries if kept_ids else 0
+        if pooling.offsets:
+            given, copy = pointer_to(pooling.offsets, np.int64), pointer_to(offsets, np.int64)
+            bags, falls = pooling.bags, 0
+            for i in range(bags + 1):
+                copy[i] = given[i]
+            for i in range(bags):
+                falls += copy[i + 1] < copy[i]
+            bad += bags < 0 or falls > 0 or copy[0] != 0 or copy[bags] != pooling.entries
+            pooling.offsets, offsets = offsets, offsets + 8 * (bags + 1)
+    return bad
+
+
+@inline
+def piece_of(poolings: int, count: int, blocks: int, abreast: int, piece: int) -> tuple[int, ...]:
+    """The number of a piece's pooling, and its range of bags. A pooling has `blocks` pieces.
+
+    `abreast` takes one block of all poolings in turn, which keeps to a few rows of the output.
+    """
+    number, block = (piece % count, piece // count) if abreast else divmod(piece, blocks)
+    bags = pooling_at(poolings, number).bags
+    return number, bags * block // blocks, bags * (block + 1) // blocks
+
+
+@inline
+def entries_of(pooling: Any, first_bag: int, last_bag: int) -> tuple[int, int]:
+    """The first entry of some bags, and the one past their last."""
+    if first_bag == last_bag:
+        return 0, 0
+    offsets = pointer_to(pooling.offsets, np.int64)
+    first, _ = bounds(offsets, pooling.length, first_bag)
+    return first, bounds(offsets, pooling.length, last_bag - 1)[1]
+
+
+@inline
+def find_entries(pooling: Any, start: int, stop: int) -> int:
+    """Fill in some of a pooling's slots, and count the missing."""
+    ids, slots = pointer_to(pooling.ids, np.int64), pointer_to(pooling.slots, np.int32)
+    kept, row_count = pointer_to(pooling.kept_ids, np.int64), pooling.row_count
+    for i in range(start, stop if address_of(kept) else start):
+        kept[i] = ids[i]
+    missing = find_slots(pointer_to(pooling.index, np.int64), ids, slots, start, stop)
+    for i in range(start, stop if row_count >= 0 else start):
+        slots[i] = slots[i] if slots[i] < row_count else MISSING
+    return missing
+
+
+@kernel
+def find(start: int, stop: int, poolings: int, count: int, blocks: int, learns: bool) -> int:
+    """Find the slots of the poolings that learn, or of those that do not; count the missing."""
+    total = 0
+    for piece in range(start, stop):
+        number, block = divmod(piece, blocks)
+        pooling = pooling_at(poolings, number)
+        if pooling.index and pooling.learns == learns:
+            first, last = pooling.entries * block // blocks, pooling.entries * (block + 1) // blocks
+            missing = find_entries(pooling, first, last)
+            if missing:
+                fetch_add(pointer_to(poolings, np.int64), number * _WORDS + _MISSING, missing)
+                total += missing
+    return total

@@ -1,0 +1,72 @@
+"""The records in which Python describes work to the kernels. Both sides use the fields' names.
+
+An array of records covers any number of features or tables, so a launch needs no Python for each.
+Whatever is not a number is an address, 0 for none, whose memory the caller keeps alive.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import from_dtype, types
+from numba.extending import intrinsic
+
+# How rows are stored: as the output's floats, as float16, or as int8 with a scale for each row.
+AS_OUTPUT, FLOAT16, INT8 = range(3)
+# A rule takes at most this many float32 settings.
+SETTINGS = 9
+
+
+def _fields(*lines: str) -> list[tuple[str, str]]:
+    return [(name, "i8") for line in lines for name in line.split()]
+
+
+# One feature: entry i of its bags stands for `rows[slots[i]]`, or for zeros if that is negative.
+POOLING = np.dtype(
+    [
+        # Bag b is `offsets[b]` to `offsets[b + 1]` or, without offsets, the b-th `length` entries.
+        *_fields("entries bags offsets length weights mode"),
+        # With an `index`, the slots are found from `ids`, of which `kept_ids` gets a copy. If the
+        # feature `learns`, that is a launch of its own, which counts the `missing`.
+        *_fields("slots index ids kept_ids learns missing"),
+        # A mapped table's index may be damaged, so slots from `row_count` on are not found.
+        *_fields("rows width stored scales row_count"),
+        # The result or its gradient is `width` columns of the matrix number `output`.
+        *_fields("output matrix stride column"),
+        # A gradient counts `scale` times towards the record `update`. `result` gets a kernel's own.
+        ("scale", "f8"),
+        *_fields("update result"),
+        # Where the CPU engine keeps the gradient's items, the ends of their parts, and its terms.
+        *_fields("items part_ends first_term"),
+    ],
+    align=True,
+)
+
+# One table's step: apply a rule of `rules.py` to each row's sum of gradients.
+UPDATE = np.dtype(
+    _fields(
+        "rows width extent first_state second_state third_state scalars settings",
+        # Each updated slot gets `stamp` in the host column `stamps`.
+        "stamps stamp",
+        # The CPU engine's plan: the update's gradients, its parts, and its terms.
+        "first_gradient gradient_count entries parts terms term_count packs",
+    ),
+    align=True,
+)
+
+
+def _reader(dtype: np.dtype) -> Any:
+    record = from_dtype(dtype)
+
+    @intrinsic
+    def read(_: Any, array: Any, number: Any) -> Any:
+        def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            offset = builder.mul(args[1], args[1].type(dtype.itemsize))
+            return builder.inttoptr(builder.add(args[0], offset), context.get_value_type(record))
+
+        return record(types.int64, types.int64), emit
+
+    return read
+
+
+# pooling_at(address, n) is record n of the array at that address, in place.
+pooling_at, update_at = _reader(POOLING), _reader(UPDATE)

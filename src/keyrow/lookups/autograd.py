@@ -1,0 +1,208 @@
+"""Pool all features of a batch as one node of the autograd graph.
+
+Backward gives dense rows and weights their gradients at once. For a table it only records the
+gradient of the output; the optimizer's step does the rest.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from keyrow import torch_private
+from keyrow.errors import UsageError
+from keyrow.kernels.cpu import threads
+from keyrow.kernels.cpu.bags import MAX
+from keyrow.kernels.cpu.records import POOLING
+from keyrow.lookups.gradients import Gradients
+from keyrow.lookups.lookup import Lookup
+from keyrow.pooling import engine_for, matrices
+from keyrow.pooling.matrices import Pooling
+from keyrow.tables import claims
+from keyrow.tables.state import ANCHOR, TableState
+
+_NO_RECORDS = np.zeros(0, POOLING)
+
+
+class Outputs(NamedTuple):
+    """Where results go: the matrices' widths, and for each record its matrix and first column.
+
+    The records are a lookup's members, and then the poolings over matrices. `firsts` names one
+    record of each matrix, which has a row for each of that one's bags.
+    """
+
+    widths: Sequence[int]
+    numbers: Sequence[int]
+    columns: np.ndarray
+    firsts: Sequence[int]
+
+    @classmethod
+    def of(
+        cls, numbers: Sequence[int | None], record_widths: Sequence[int], order: Iterable[int]
+    ) -> "Outputs":
+        """Lay records out side by side, in that order. One with the number None has no place."""
+        count = len(set(numbers) - {None})
+        widths, columns = [0] * count, np.zeros(len(numbers), np.int64)
+        for record in order:
+            if (number := numbers[record]) is not None:
+                columns[record] = widths[number]
+                widths[number] += record_widths[record]
+        firsts = [numbers.index(number) for number in range(count)]
+        return cls(widths, [number or 0 for number in numbers], columns, firsts)
+
+
+def pool(
+    lookup: Lookup | None, poolings: Sequence[Pooling], outputs: Outputs, device: torch.device
+) -> tuple[Tensor, ...]:
+    """The float32 matrices of a lookup that is resolved, and of poolings, all on one device."""
+    task = _Task(lookup, poolings, outputs, device)
+    if not torch.is_grad_enabled():
+        return task.forward()
+    anchors = [table.parameters[ANCHOR] for table in lookup.group.learners] if lookup else []
+    inputs = *task.dense.values(), *task.weights.values(), *anchors
+    return _Pool.apply(task, *inputs) if inputs else task.forward()
+
+
+def takes_gradient(table: TableState) -> bool:
+    """Whether the running backward is for this table: `backward(inputs=...)` may be for less."""
+    return torch_private.is_plain_backward() or torch_private.will_accumulate(table.anchor)
+
+
+class _Task:
+    """One call of `pool`. What is kept by record is by the numbers that `Outputs` explains."""
+
+    def __init__(
+        self,
+        lookup: Lookup | None,
+        poolings: Sequence[Pooling],
+        outputs: Outputs,
+        device: torch.device,
+    ) -> None:
+        self.lookup, self.poolings, self.outputs, self.device = lookup, poolings, outputs, device
+        self.tables = lookup.group.tables if lookup else {}
+        self.maxima = lookup.group.maxima if lookup else []
+        self.weights = lookup.batch.weights if lookup else {}
+        self.dense: dict[int, Tensor] = {}
+        self.over_matrices = _NO_RECORDS
+        if poolings:
+            self.over_matrices = matrices.records_of(poolings)
+            numbered = dict(enumerate(poolings, len(outputs.numbers) - len(poolings)))
+            self.dense = {number: pooling.rows for number, pooling in numbered.items()}
+            self.maxima = [*self.maxima, *(n for n, p in numbered.items() if p.mode == MAX)]
+            weights = {n: p.bags.weights for n, p in numbered.items() if p.bags.weights is not None}
+            self.weights = self.weights | weights
+
+    def forward(self) -> tuple[Tensor, ...]:
+        engine, (widths, _, _, firsts) = engine_for(self.device), self.outputs
+        with claims.reading(self.tables.values()) if self.tables else nullcontext():
+            if self.lookup:
+                self.lookup.refresh(self.lookup.group.recorded)
+            records = self._records()
+            results = [
+                engine.empty(records["bags"].item(first), width, torch.float32, self.device)
+                for first, width in zip(firsts, widths, strict=True)
+            ]
+            matrices.point_at(records, results)
+            engine.pool(records, results[0])
+            # Backward reads the rows again for these.
+            rereads = self.tables.keys() & {*self.maxima, *self.weights}
+            self.revisions = {number: self.tables[number].storage.revision for number in rereads}
+        return tuple(results)
+
+    def backward(self, needs: Sequence[bool], given: Sequence[Tensor | None]) -> list[Any]:
+        """The gradients of the dense rows and of the weights."""
+        gradients = [None if gradient is None else _own(gradient) for gradient in given]
+        held = [gradient for gradient in gradients if gradient is not None]
+        engine, like, numbers = engine_for(self.device), held[0], self.outputs.numbers
+        inputs = [*self.dense, *self.weights]
+        needed = [
+            n for n, record in enumerate(inputs) if needs[n] and given[numbers[record]] is not None
+        ]
+        dense = [place for place in needed if place < len(self.dense)]
+        weighted = needed[len(dense) :]
+        recorded = self._recorded(given)
+
+        wanted = {*recorded, *(inputs[place] for place in needed)} if self.maxima else ()
+        maxima, of_weights = [n for n in self.maxima if n in wanted], [inputs[n] for n in weighted]
+        results: dict[int, Tensor] = {}
+        with claims.reading(self.tables.values()) if maxima or weighted else nullcontext():
+            self._check_unchanged({*maxima, *of_weights})
+            records = self._records().copy()
+            matrices.point_at(records, gradients)
+            if maxima:
+                held.append(matrices.unpool_maxima(engine, records, maxima, like))
+            if weighted:
+                found = matrices.weight_gradients(engine, records[of_weights], like)
+                results.update(zip(weighted, found, strict=True))
+        if dense:
+            own, counts = [inputs[n] for n in dense], [len(self.dense[inputs[n]]) for n in dense]
+            found = matrices.row_gradients(engine, records[own], counts, like)
+            results.update(zip(dense, found, strict=True))
+        if self.lookup and recorded:
+            Gradients(self.lookup, records, held).record(recorded)
+        return list(map(results.get, range(len(needs))))
+
+    def _records(self) -> np.ndarray:
+        records = self.lookup.records() if self.lookup else self.over_matrices
+        if self.lookup and (self.poolings or self.lookup.group.unpooled):
+            records = np.concatenate([records, self.over_matrices])
+            records["bags"][self.lookup.group.unpooled] = 0
+        records["column"] = self.outputs.columns
+        if len(self.outputs.widths) > 1:
+            records["output"] = self.outputs.numbers
+        return records
+
+    def _recorded(self, given: Sequence[Tensor | None]) -> list[int]:
+        recorded, numbers = self.lookup.group.recorded if self.lookup else [], self.outputs.numbers
+        if not torch_private.is_plain_backward():
+            recorded = [number for number in recorded if takes_gradient(self.tables[number])]
+        return [number for number in recorded if given[numbers[number]] is not None]
+
+    def _check_unchanged(self, rereads: set[int]) -> None:
+        if self.lookup and self.lookup.has_moved():
+            raise UsageError(
+                "a table was moved to another device between a lookup and its backward"
+            )
+        for number in rereads & self.tables.keys():
+            assert self.lookup
+            if self.revisions[number] is not self.tables[number].storage.revision:
+                raise UsageError(
+                    "a table's rows changed between a lookup and its backward, which needs them "
+                    "for pool='max' and for the gradient of weights; run backward before step"
+                )
+            self.lookup.find_again(number)
+
+
+class _Pool(torch.autograd.Function):
+    """Its inputs are the dense rows, the weights, and the anchors of the tables that learn."""
+
+    @staticmethod
+    def forward(ctx: Any, task: _Task, *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.task = task
+        return task.forward()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[1:]
+        if all(gradient is None for gradient in gradients):
+            return (None,) * (1 + len(needs))
+        with threads.training():
+            return None, *ctx.task.backward(needs, gradients)
+
+
+def _own(gradient: Tensor) -> Tensor:
+    """With a column stride of one, and safe until the step.
+
+    Another slice of a gradient's base may become a parameter's `.grad`, which changes in place.
+    """
+    base = torch_private.base_of(gradient)
+    may_share = base is not None and gradient.is_contiguous() and gradient.numel() < base.numel()
+    if may_share or gradient.stride(1) != 1:
+        return gradient.clone(memory_format=torch.contiguous_format)
+    return gradient

@@ -1,0 +1,182 @@
+"""The gradients that backward records in tables, and what a step and clipping do with them."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyrow.buffers import address_of
+from keyrow.errors import UsageError
+from keyrow.kernels.cpu.records import SETTINGS, UPDATE
+from keyrow.lookups.lookup import Lookup
+from keyrow.pooling import engine_for
+from keyrow.storage.columns import AnyColumn, ColumnSpec
+from keyrow.storage.rollback import all_or_nothing
+from keyrow.storage.storage import Storage, end_step_all, expire_all
+from keyrow.tables import claims
+from keyrow.tables.state import ANCHOR, TableState
+from keyrow.torch_private import version_of
+
+_STATE_FIELDS = "first_state", "second_state", "third_state", "scalars"
+
+
+class Gradients:
+    """The gradients of some members of a lookup. The records point into `matrices`."""
+
+    __slots__ = ("lookup", "matrices", "records", "versions")
+
+    def __init__(self, lookup: Lookup, records: np.ndarray, matrices: Sequence[Tensor]) -> None:
+        self.lookup, self.records, self.matrices = lookup, records, matrices
+        self.versions = list(map(version_of, matrices))
+
+    def record(self, numbers: Sequence[int]) -> None:
+        """Leave the gradients of these members with their tables, until a step."""
+        tables = self.lookup.group.tables
+        for orphan in [tables[number] for number in numbers if not tables[number].optimizers]:
+            orphan.require_optimizer()
+        for number in numbers:
+            tables[number].pending += ((self, number),)
+
+
+class Rule(NamedTuple):
+    """How to update some tables.
+
+    Args:
+        state: The names of the rule's three full-width columns and of its scalar one, or None.
+        settings: The rule's numbers, for a table that has made so many steps.
+    """
+
+    tables: Sequence[TableState]
+    state: tuple[str | None, ...]
+    settings: Callable[[int], Sequence[float]]
+    sign: float
+
+
+def step(name: str, rules: Sequence[Rule]) -> None:
+    """Apply the rule `name` of `kernels.cpu.rules` to all that is pending, and count a step."""
+    tables = [table for rule in rules for table in rule.tables]
+    trained = [table for table in tables if table.parameters[ANCHOR].requires_grad]
+    with claims.changing(tables if len(trained) == len(tables) else _changing(tables, trained)):
+        new_columns: dict[Storage, dict[str, AnyColumn]] = {}
+        work = [
+            _updates(rule, own, new_columns) for rule in rules for own in _by_device(rule.tables)
+        ]
+        ageing = [table.storage for table in trained if table.storage.expiry]
+        # Rows change last, and for each rule and device in one launch: that cannot be taken back.
+        with all_or_nothing([(storage, 0) for storage in ageing]):
+            if ageing:
+                expire_all(ageing)
+            for gradients, updates, like, _ in _merged(work):
+                engine_for(like.device).apply(name, gradients, updates, like)
+        for storage, columns in new_columns.items():
+            storage.adopt(columns)
+        for table in tables:
+            table.pending = ()
+        end_step_all([table.storage for table in trained])
+
+
+def norm_terms(tables: Sequence[TableState], power: float) -> Tensor:
+    """Terms of the norm of the tables' pending gradients, as `Engine.norms` gives them."""
+    terms = [torch.zeros(1, dtype=torch.float64, device="cpu")]
+    settings = np.full(SETTINGS, power, np.float32)
+    with claims.reading(tables):
+        for own in _by_device(tables):
+            gradients, updates, like = _gather(own)
+            updates["settings"] = address_of(settings)
+            terms.append(engine_for(like.device).norms(gradients, updates, like).cpu())
+    return torch.cat(terms)
+
+
+def scale(tables: Sequence[TableState], factor: float) -> None:
+    for table in tables:
+        for gradients, number in table.pending:
+            gradients.records["scale"][number] *= factor
+
+
+class _Work(NamedTuple):
+    gradients: np.ndarray
+    updates: np.ndarray
+    like: Tensor
+    settings: object
+
+
+def _changing(tables: list[TableState], trained: list[TableState]) -> list[TableState]:
+    """A step need not wait for the export of a frozen table."""
+    return [*trained, *[table for table in tables if table.pending]]
+
+
+def _by_device(tables: Sequence[TableState]) -> list[list[TableState]]:
+    """The tables that have gradients pending."""
+    tables = [table for table in tables if table.pending]
+    devices = {table.device for table in tables}
+    return [[table for table in tables if table.device == device] for device in devices]
+
+
+def _gather(tables: Sequence[TableState]) -> tuple[np.ndarray, np.ndarray, Tensor]:
+    """The tables' gradients with slots that are valid now, an update for each, and a matrix."""
+    triples = [(each, n, u) for u, table in enumerate(tables) for each, n in table.pending]
+    sources = list({each: None for each, _, _ in triples})
+    for each in sources:
+        if list(map(version_of, each.matrices)) != each.versions:
+            raise UsageError(
+                "a tensor that was passed to backward() was changed in place before step() had "
+                "read it; pass a clone, or call zero_grad() to drop these gradients"
+            )
+        each.lookup.refresh(n for source, n, _ in triples if source is each)
+    starts = dict(
+        zip(sources, accumulate([len(s.records) for s in sources], initial=0), strict=False)
+    )
+    records = np.concatenate([s.records for s in sources]) if sources[1:] else sources[0].records
+    gradients = records.take([starts[each] + number for each, number, _ in triples])
+    gradients["update"] = [update for _, _, update in triples]
+    updates = np.zeros(len(tables), UPDATE)
+    updates["width"] = [table.dim for table in tables]
+    updates["extent"] = [table.storage.index.extent for table in tables]
+    return gradients, updates, sources[0].matrices[0]
+
+
+def _updates(
+    rule: Rule, tables: list[TableState], new_columns: dict[Storage, dict[str, AnyColumn]]
+) -> _Work:
+    """`new_columns` gets the columns that a storage will have, if the rule is new to it."""
+    for shared in [table for table in tables if table.sharing is not None]:
+        shared.refuse_change_if_shared()
+    gradients, updates, like = _gather(tables)
+    gradients["scale"] *= rule.sign
+    storages, names, revision = [t.storage for t in tables], set(filter(None, rule.state)), object()
+    for table in [table for table in tables if table.storage.state_names != names]:
+        widths = zip(rule.state, (table.dim, table.dim, table.dim, 1), strict=True)
+        specs = [ColumnSpec(name, width) for name, width in widths if name]
+        new_columns[table.storage] = table.storage.columns_with(specs)
+    columns = [new_columns[s] if s in new_columns else s.columns for s in storages]  # noqa: SIM401
+    for field, name in ("rows", "rows"), *zip(_STATE_FIELDS, rule.state, strict=True):
+        if name:
+            updates[field] = [own[name].address for own in columns]
+    updates["stamps"] = [s.changes.stamps.address if s.changes else 0 for s in storages]
+    updates["stamp"] = [s.changes.period if s.changes else 0 for s in storages]
+    settings = {steps: np.zeros(SETTINGS, np.float32) for steps in {s.steps for s in storages}}
+    for steps, numbers in settings.items():
+        given = rule.settings(steps)
+        numbers[: len(given)] = given
+    addresses = {steps: address_of(numbers) for steps, numbers in settings.items()}
+    updates["settings"] = [addresses[storage.steps] for storage in storages]
+    for storage in storages:
+        storage.revision = revision
+    return _Work(gradients, updates, like, settings)
+
+
+def _merged(work: list[_Work]) -> list[_Work]:
+    """One launch for each device, whatever the number of rules."""
+    merged: dict[torch.device, _Work] = {}
+    for own in work:
+        if before := merged.get(own.like.device):
+            own.gradients["update"] += len(before.updates)
+            own = own._replace(
+                gradients=np.concatenate([before.gradients, own.gradients]),
+                updates=np.concatenate([before.updates, own.updates]),
+            )
+        merged[own.like.device] = own
+    return list(merged.values())

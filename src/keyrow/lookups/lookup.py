@@ -1,0 +1,174 @@
+"""Find the slots of a batch's ids in many tables at once, and insert the new ids while training."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from keyrow.devices import send
+from keyrow.kernels.cpu.bags import MAX, SUM
+from keyrow.kernels.cpu.records import POOLING
+from keyrow.lookups.growth import Answers, grow, unread
+from keyrow.lookups.packing import PackedBatch
+from keyrow.pooling.cpu import find
+from keyrow.sources.mapped import MappedRows
+from keyrow.storage.storage import Placement
+from keyrow.tables import claims
+from keyrow.tables.state import TableState
+
+T = TypeVar("T")
+
+
+class Member(NamedTuple):
+    """A feature whose rows are pooled from where they lie. If it `learns`, new ids get a row.
+
+    Its result goes to the matrix number `output`, or nowhere for None.
+    """
+
+    source: TableState | MappedRows
+    mode: int = SUM
+    learns: bool = False
+    output: int | None = 0
+    name: str = "ids"
+
+
+class Group:
+    """Features that are looked up together, and what is known of that before a batch comes."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        self.members, self.names = members, [member.name for member in members]
+        self.template = template = np.zeros(len(members), POOLING)
+        template["length"], template["scale"], template["row_count"] = 1, 1, -1
+        template["mode"], template["learns"] = (
+            [m.mode for m in members],
+            [m.learns for m in members],
+        )
+        template["width"] = [member.source.dim for member in members]
+        self.unpooled = [number for number, m in enumerate(members) if m.output is None]
+        self.maxima = [number for number, m in enumerate(members) if m.mode == MAX]
+        # By the numbers of their members.
+        self.tables: dict[int, TableState] = {}
+        self.learners: dict[TableState, list[int]] = {}
+        for number, (source, _, learns, *_) in enumerate(members):
+            if isinstance(source, MappedRows):
+                for field, value in source.words.items():
+                    template[field][number] = value
+                continue
+            self.tables[number] = source
+            if learns:
+                self.learners.setdefault(source, []).append(number)
+        self.table_numbers = slice(None) if len(self.tables) == len(members) else [*self.tables]
+        self.devices = [table.device for table in self.tables.values()]
+        self.readers = set(self.tables.values()) - self.learners.keys()
+        self.has_policies = any(
+            t.limits["capacity"] or t.limits["ttl_steps"] for t in self.learners
+        )
+        # An output at a time, which decides the order in which a row's gradients are added up.
+        learning = [n for n, m in enumerate(members) if m.learns and m.output is not None]
+        self.recorded = sorted(learning, key=lambda number: members[number].output or 0)
+
+
+class Lookup:
+    """A group's records for one batch. Members that do not learn find their slots as they pool."""
+
+    __slots__ = ("_layouts", "batch", "group", "poolings")
+
+    def __init__(self, group: Group, values: Sequence[Any]) -> None:
+        self.group, self.poolings = group, group.template.copy()
+        self.batch = PackedBatch(self.poolings, values, group.names, bool(group.learners))
+        for number, weights in self.batch.weights.items():
+            weights = self.batch.weights[number] = send(
+                weights, group.members[number].source.device
+            )
+            self.poolings["weights"][number] = weights.data_ptr()
+        self._layouts: list[object] = []
+
+    def resolve(self, then: Callable[[], T], answers: Answers | None = None) -> T:
+        """Count the ids and insert the new ones; call `then` before anything else can change that.
+
+        Args:
+            answers: What `growth.read_init_sources` gave, if that was called beforehand.
+        """
+        group, answers = self.group, answers or {}
+        if not group.learners:
+            return then()
+        for table in [table for table in group.learners if table.sharing is not None]:
+            table.refuse_change_if_shared()
+        while True:
+            with claims.changing(group.learners, reading=group.readers):
+                placements = self._placements() if self.find() or group.has_policies else {}
+                if not (wanted := placements and unread(placements, answers)):
+                    if placements:
+                        grow(placements, answers)
+                        self._spread(placements)
+                    return then()
+            # Another thread may change the tables meanwhile, so the lookup then starts over.
+            for pretrained, ids in wanted:
+                pretrained.read(ids)
+
+    def find(self) -> int:
+        """Under a claim, find the slots of the members that learn, and count the missing."""
+        storages = [table.storage for table in self.group.tables.values()]
+        self._layouts = [storage.layout for storage in storages]
+        self.poolings["index"][self.group.table_numbers] = [s.index.address for s in storages]
+        self.poolings["missing"] = 0
+        return find(self.poolings, learns=True)
+
+    def records(self) -> np.ndarray:
+        """Under a claim, the records as things are now: a table's memory moves as it grows."""
+        if tables := self.group.tables:
+            storages, numbers = [t.storage for t in tables.values()], self.group.table_numbers
+            self.poolings["index"][numbers] = [storage.index.address for storage in storages]
+            self.poolings["rows"][numbers] = [s.columns["rows"].address for s in storages]
+        return self.poolings
+
+    def has_moved(self) -> bool:
+        """Whether a table has gone to another device since the group was made."""
+        return [table.device for table in self.group.tables.values()] != self.group.devices
+
+    def refresh(self, numbers: Iterable[int]) -> None:
+        """Under a claim, make the slots of some members that learn valid again, if need be."""
+        # Evictions spare the rows of a learning lookup until the step, which changes the layout.
+        tables = self.group.tables
+        if self._layouts and (now := [t.storage.layout for t in tables.values()]) != self._layouts:
+            layouts = zip(tables, now, self._layouts, strict=True)
+            for number in {n for n, new, old in layouts if new is not old}.intersection(numbers):
+                self.find_again(number)
+
+    def find_again(self, number: int) -> None:
+        """So that nothing lands on another id, if rows have left. An id without a row gets none."""
+        slots, index = self.batch.slots_of(number), self.group.tables[number].storage.index
+        np.copyto(slots, index.find(self.batch.ids_of(number)), where=slots >= 0)
+
+    def _originals(self, numbers: list[int]) -> list[int]:
+        """For each member of a table, the first that has the very same ids, which count once."""
+        firsts: dict[tuple[int, int], int] = {}
+        keys = self.poolings[["ids", "entries"]][numbers].tolist()
+        return [firsts.setdefault(key, number) for key, number in zip(keys, numbers, strict=True)]
+
+    def _placements(self) -> dict[TableState, Placement]:
+        batch, missing, placements = self.batch, self.poolings["missing"].tolist(), {}
+        for table, numbers in self.group.learners.items():
+            storage = table.storage
+            if numbers[1:]:
+                numbers = list(dict.fromkeys(self._originals(numbers)))
+            absent = sum([missing[number] for number in numbers])
+            if absent or storage.eviction or storage.expiry:
+                parts = [(batch.ids_of(number), batch.slots_of(number)) for number in numbers]
+                ids, slots = (
+                    map(np.concatenate, zip(*parts, strict=True)) if parts[1:] else parts[0]
+                )
+                placements[table] = Placement(storage, ids, slots, absent)
+        return placements
+
+    def _spread(self, placements: dict[TableState, Placement]) -> None:
+        """Hand the slots of a table's placement back to its several members."""
+        for table, (_, _, slots, _) in placements.items():
+            numbers = self.group.learners[table]
+            originals = self._originals(numbers) if numbers[1:] else []
+            for number, original in zip(numbers, originals, strict=False):
+                own = self.batch.slots_of(number)
+                if number == original:
+                    own[:], slots = slots[: len(own)], slots[len(own) :]
+                else:
+                    own[:] = self.batch.slots_of(original)

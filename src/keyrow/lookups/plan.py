@@ -1,0 +1,237 @@
+"""All that is known of a lookup before its batch comes, so that a batch needs little Python.
+
+Most features are *members* of one group, which is packed, found and pooled with a few calls for all
+of them, straight from where their rows lie. The others are made into *requests*, and pooled in the
+same launch over a matrix: what another source, another rank or a transform gives.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from keyrow import torch_private
+from keyrow.devices import send
+from keyrow.errors import InvalidTypeError, InvalidValueError, MissingKeyError, UsageError
+from keyrow.kernels.cpu import threads
+from keyrow.lookups import requests
+from keyrow.lookups.autograd import Outputs, pool
+from keyrow.lookups.feature import POOLS, UNPOOLED, Feature
+from keyrow.lookups.lookup import Group, Lookup, Member
+from keyrow.lookups.requests import Request
+from keyrow.pooling import engine_for
+from keyrow.pooling.bags import Bags, parse
+from keyrow.pooling.matrices import Pooling
+from keyrow.ragged import unchecked_ragged
+from keyrow.sources.mapped import MappedTable, rows_of
+from keyrow.sources.source import needs_keys
+from keyrow.tables.state import TableState
+
+
+class Pooled(NamedTuple):
+    """The features that are None lie side by side in `joined`, with these widths."""
+
+    features: dict[str, Any]
+    joined: Tensor | None
+    widths: Sequence[int]
+
+
+class _Parsed(NamedTuple):
+    """`whole` is a feature's bags as they came, and `kept` says which entries a tile took."""
+
+    request: Request
+    whole: Bags
+    kept: Tensor | None
+
+
+def refuse_during_backward() -> None:
+    if torch_private.is_in_backward():
+        raise UsageError(
+            "a table was looked up during backward, which would count its ids twice; "
+            "do the lookup outside the function that is activation-checkpointed"
+        )
+
+
+class LookupPlan:
+    """Serves while the features, their tables' whereabouts, the device and the mode stay the same.
+
+    Args:
+        features: With a `TableState` in the place of each table.
+        learners: The tables that insert ids and take gradients.
+        device: Where the results go. Rows that live elsewhere are sent there, each one once.
+        labels: What errors call a column, where that is not `batch[column]`.
+    """
+
+    def __init__(
+        self,
+        features: Mapping[str, Feature],
+        learners: set[TableState],
+        device: torch.device,
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        self._features, self._learners, self._device = features, learners, device
+        self._columns = {
+            name: name if f.column is None else f.column for name, f in features.items()
+        }
+        self._labels = labels or {column: f"batch[{column!r}]" for column in self._columns.values()}
+        self._apart = [name for name, feature in features.items() if feature.pool in UNPOOLED]
+        floats = [name for name in self._apart if features[name].source.dtype.is_floating_point]
+        self._outputs = {name: len(floats) for name in features if name not in self._apart}
+        self._has_joined = bool(self._outputs)
+        self._outputs |= {name: number for number, name in enumerate(floats)}
+
+        members: dict[str, Member] = {}
+        self._routed: dict[Any, list[str]] = {}
+        self._read: list[str] = []
+        for name, feature in features.items():
+            if isinstance(feature.source, TableState) and feature.source.distribution.router:
+                self._routed.setdefault(feature.source.distribution.router, []).append(name)
+            elif member := self._member(name, feature):
+                members[name] = member
+            else:
+                self._read.append(name)
+        self._group = Group(list(members.values())) if members else None
+        self._members = {name: number for number, name in enumerate(members)}
+        self._member_columns = [self._columns[name] for name in members]
+        in_place = {name for name, member in members.items() if member.output is not None}
+        self._over_matrices = [name for name in features if name not in in_place]
+        self._parsed = [name for name in features if name not in in_place or name in self._apart]
+        self._is_plain = [name not in self._parsed for name in members]
+        self._layouts: dict[tuple[int, ...], tuple[Outputs, list[int]]] = {}
+
+    def __call__(self, batch: Mapping[str, Any], is_training: bool = False) -> Pooled:
+        """Outside training, a `Cache` waits for its store, unless its feature says otherwise."""
+        refuse_during_backward()
+        with threads.training() if self._learners else nullcontext():
+            parsed, lookup = self._pack(batch)
+            # Tables come last, so that they stay unchanged if anything else fails.
+            poolings = {
+                name: self._read_rows(name, parsed, batch, is_training) for name in self._read
+            }
+            for router, names in self._routed.items():
+                answers = router.plan([parsed[name].request for name in names])
+                poolings.update(zip(names, answers, strict=True))
+            finish = partial(self._pool, lookup, poolings, parsed)
+            if lookup and not self._over_matrices:
+                return lookup.resolve(finish)
+            if lookup:  # transforms are the user's code, which runs outside the claim
+                poolings |= lookup.resolve(partial(self._distinct_rows, lookup, parsed))
+            return finish()
+
+    def _member(self, name: str, feature: Feature) -> Member | None:
+        source: Any = feature.source
+        mode, label = POOLS[feature.pool], self._labels[self._columns[name]]
+        is_in_place = feature.transform is None and name in self._outputs
+        if isinstance(source, TableState):
+            is_in_place = is_in_place and source.device == self._device
+            if source in self._learners:
+                return Member(
+                    source, mode, True, self._outputs[name] if is_in_place else None, label
+                )
+            is_in_place = is_in_place and not source.initial.fall_back
+        elif type(source) is MappedTable and engine_for(self._device).ROWS_ON_HOST:
+            source = rows_of(source)
+        else:
+            return None
+        return Member(source, mode, False, self._outputs[name], label) if is_in_place else None
+
+    def _pack(self, batch: Mapping[str, Any]) -> tuple[dict[str, _Parsed], Lookup | None]:
+        if not hasattr(batch, "keys"):
+            raise InvalidTypeError(f"batch must be a mapping, not {type(batch).__name__}")
+        if not all(map(batch.__contains__, self._labels)):
+            name, column = next((n, c) for n, c in self._columns.items() if c not in batch)
+            raise MissingKeyError(
+                f"feature {name!r} reads batch[{column!r}], but there are only {[*batch.keys()]}"
+            )
+        values, columns = [batch[column] for column in self._member_columns], {}
+        for column in {self._columns[name]: None for name in self._parsed}:
+            columns[column] = parse(batch[column], self._labels[column])
+        parsed = {name: self._parse(name, *columns[self._columns[name]]) for name in self._parsed}
+        sizes, lookup = {bags.count for _, bags in columns.values()}, None
+        if self._group:
+            for name, number in self._members.items() if parsed else ():
+                # A column is converted once, so that features which share it count its ids once.
+                if name in parsed:
+                    _, ids, bags, *_ = parsed[name].request
+                    values[number] = ids if name in self._over_matrices else bags.around(ids)
+                elif own := columns.get(self._columns[name]):
+                    values[number] = own[1].around(own[0])
+            lookup = Lookup(self._group, values)
+            sizes.update(compress(lookup.batch.bag_counts, self._is_plain))
+        if len(sizes) > 1:
+            counts = {column: parse(batch[column], column)[1].count for column in self._labels}
+            raise InvalidValueError(f"the batch's columns have different batch sizes: {counts}")
+        return parsed, lookup
+
+    def _parse(self, name: str, ids: Tensor, whole: Bags) -> _Parsed:
+        feature, kept = self._features[name], None
+        source, bags = feature.source, whole if feature.pool else whole.unpooled()
+        if whole.weights is not None and not source.dtype.is_floating_point:
+            raise InvalidValueError(f"feature {name!r} reads integers, which take no weights")
+        if feature.length is not None:
+            bags, kept = whole.tiled(feature.length, feature.keep == "last")
+            ids = ids if len(kept) == len(ids) else ids[kept]
+        is_table = isinstance(source, TableState)
+        is_elsewhere = isinstance(source, TableState) and source.device != self._device
+        distinct = feature.transform is not None or is_elsewhere
+        learns = is_table and source in self._learners
+        return _Parsed(
+            Request(source, ids, bags, POOLS[feature.pool], distinct, learns), whole, kept
+        )
+
+    def _read_rows(
+        self, name: str, parsed: dict[str, _Parsed], batch: Mapping[str, Any], is_training: bool
+    ) -> Pooling:
+        (request, whole, kept), wait, keys = parsed[name], self._features[name].wait, None
+        if needs_keys(request.source):
+            keys = requests.keys_of(batch, self._columns[name], whole.entries, kept)
+        return requests.read_rows(request, not is_training if wait is None else wait, keys)
+
+    def _distinct_rows(self, lookup: Lookup, parsed: dict[str, _Parsed]) -> dict[str, Pooling]:
+        return {
+            name: requests.over_distinct(parsed[name].request, lookup.batch.slots_of(number))
+            for name in self._over_matrices
+            if (number := self._members.get(name)) is not None
+        }
+
+    def _pool(
+        self, lookup: Lookup | None, poolings: dict[str, Pooling], parsed: dict[str, _Parsed]
+    ) -> Pooled:
+        results: dict[str, Any] = dict.fromkeys(self._features)
+        floats = {}
+        for name in self._over_matrices:
+            pooling, transform = poolings[name], self._features[name].transform
+            pooling.rows = send(pooling.rows, self._device)
+            if transform is not None:
+                pooling.rows = requests.transformed(pooling.rows, transform, name)
+            if name in self._outputs:
+                floats[name] = pooling
+            else:
+                results[name] = requests.exact_rows(pooling)
+        outputs, widths = self._layout(floats)
+        matrices = pool(lookup, [*floats.values()], outputs, self._device) if self._outputs else ()
+        for name in self._apart:
+            rows = matrices[self._outputs[name]] if name in self._outputs else results[name]
+            whole, length = parsed[name].whole, self._features[name].length
+            if length is not None:
+                results[name] = rows.view(whole.count, length, rows.shape[1])
+            else:
+                results[name] = unchecked_ragged(rows, send(whole.offsets_tensor(), rows.device))
+        return Pooled(results, matrices[-1] if self._has_joined else None, widths)
+
+    def _layout(self, poolings: dict[str, Pooling]) -> tuple[Outputs, list[int]]:
+        """The outputs and the joined features' widths. Only a transform's result tells its own."""
+        key = tuple([pooling.rows.shape[1] for pooling in poolings.values()])
+        if key not in self._layouts:
+            names = [*self._members, *poolings]
+            widths = [self._features[name].source.dim for name in self._members] + list(key)
+            records = {name: number for number, name in enumerate(names)}
+            numbers = [self._outputs[n] if records[n] == r else None for r, n in enumerate(names)]
+            order = [records[name] for name in self._features if name in records]
+            joined = [widths[records[name]] for name in self._features if name not in self._apart]
+            self._layouts[key] = Outputs.of(numbers, widths, order), joined
+        return self._layouts[key]

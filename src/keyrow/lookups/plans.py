@@ -1,0 +1,48 @@
+"""Keep the plan of a lookup up to date."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from keyrow.lookups.feature import Feature
+from keyrow.lookups.plan import LookupPlan
+from keyrow.tables.state import ANCHOR, TableState, state_of
+
+_MOST_PLANS = 8
+
+
+class Plans:
+    """The `LookupPlan` of some features for each mode, made when it is first needed."""
+
+    def __init__(
+        self, features: Mapping[str, Feature], labels: Mapping[str, str] | None = None
+    ) -> None:
+        self._features, self._labels = dict(features), labels
+        self._modules: dict[TableState, Any] = {}
+        for name, feature in features.items():
+            if state := state_of(feature.source):
+                self._features[name], self._modules[state] = (
+                    replace(feature, source=state),
+                    feature.source,
+                )
+        sources = (feature.source for feature in self._features.values())
+        self._states = list({source: None for source in sources if isinstance(source, TableState)})
+        self._plans: list[tuple[tuple[Any, ...], LookupPlan]] = []
+
+    def current(self, device: torch.device, is_training: bool | None = None) -> LookupPlan:
+        """A table learns in its own training mode, unless `is_training` says that for all."""
+        states, learners = self._states, []
+        if torch.is_grad_enabled() and is_training is not False:
+            training = (
+                states if is_training else [s for s, t in self._modules.items() if t.training]
+            )
+            learners = [state for state in training if state.parameters[ANCHOR].requires_grad]
+        key = device, learners, [state.whereabouts for state in states]
+        for known, plan in self._plans:
+            if known == key:
+                return plan
+        plan = LookupPlan(self._features, set(learners), device, self._labels)
+        self._plans = [(key, plan), *self._plans[: _MOST_PLANS - 1]]
+        return plan

@@ -1,0 +1,60 @@
+"""The CPU engine's scatters: cuts rows and their groups into pieces for the threads."""
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keyrow.kernels.cpu import scatter, threads
+
+_NAMES = {torch.float32: "float32", torch.float64: "float64"}
+# Numbers in a piece of work: worth a thread's while, and small enough to even out the threads.
+_PIECE = 1 << 16
+_MOST_PARTS = 16
+
+
+class Groups:
+    """The group of each row, as contiguous int64 numbers below `count`."""
+
+    def __init__(self, index: Tensor, count: int) -> None:
+        self._index, self._count = index, count
+
+    def run(
+        self,
+        step: str,
+        *,
+        rows: Tensor | None = None,
+        others: Tensor | None = None,
+        first: Tensor,
+        second: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> None:
+        """Apply a step of `kernels.cpu.scatter` to every row. Matrices are contiguous."""
+        size, width, dtype = len(self._index), first.shape[1], _NAMES[first.dtype]
+        operands = self._index, rows, others, first, second, out
+        piece, reducing = _PIECE // max(width, 1) + 1, step in scatter.REDUCING
+        if width == 1 and reducing:
+            self._reduce_narrow(step, rows, others, first, second, out)
+        elif width == 1:
+            scatter.narrow(step, dtype)(size, piece, 0, *operands, grain=piece)
+        elif width and reducing:
+            # Every thread scans the whole index, which narrow rows do not make up for.
+            parts = min(threads.available(), size // piece + 1, width // 4 + 1)
+            grain = -(-self._count // parts)
+            scatter.wide(step, dtype)(self._count, size, width, *operands, grain=grain)
+        elif width:
+            scatter.wide(step, dtype)(size, size, width, *operands, grain=piece)
+
+    def _reduce_narrow(
+        self, step: str, rows: Any, others: Any, first: Tensor, second: Any, out: Any
+    ) -> None:
+        """Pieces reduce apart, and are then merged. Their number depends on sizes alone."""
+        size, count = len(self._index), self._count
+        affordable = 1 if step == "claim" else min(size // max(8 * count, _PIECE), _MOST_PARTS)
+        pieces = 1 << max(affordable.bit_length() - 1, 0)
+        partial, piece = first.expand(pieces, -1, -1).contiguous(), max(-(-size // pieces), 1)
+        operands = self._index, rows, others, partial, second, out
+        scatter.narrow(step, _NAMES[first.dtype])(size, piece, count, *operands, grain=piece)
+        if pieces > 1:  # `first` came as the reduction's neutral value
+            first.copy_(reduce(torch.maximum if step == "max" else torch.add, partial))

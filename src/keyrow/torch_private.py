@@ -1,0 +1,67 @@
+"""Every private name of torch that keyrow uses, so that an upgrade can break only this module."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import profiler
+from torch.autograd.graph import get_gradient_edge
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _pytree
+
+pytree = _pytree
+
+LIBRARY_PATH = torch._C.__file__
+
+submodules_of = attrgetter("_modules")
+buffers_of = attrgetter("_buffers")
+load_pre_hooks_of = attrgetter("_load_state_dict_pre_hooks")
+base_of = attrgetter("_base")
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often a tensor was changed in place."""
+    try:
+        return tensor._version
+    except RuntimeError:  # it was made in inference mode, which does not count
+        return 0
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and the values of a sparse tensor, which need not be coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def uncompiled(module: Any) -> Any:
+    """What `torch.compile` has wrapped, or else the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_plain_backward() -> bool:
+    """Whether the running backward is for the whole graph, and not only for some `inputs`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def will_accumulate(parameter: nn.Parameter) -> bool:
+    """Whether the running backward, which is only for some inputs, is for this one."""
+    try:
+        return torch._C._will_engine_execute_node(get_gradient_edge(parameter).node)
+    except RuntimeError:  # it is an input of `autograd.grad`, which accumulates nothing
+        return False
+
+
+def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or the profiler wants to see the optimizer's steps."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    everyones = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    return bool(own or everyones or profiler._is_profiler_enabled)
+
+
+def timeout_of(group: Any, device_type: str) -> Any:
+    """How long a collective of a process group may take."""
+    return group._get_backend(torch.device(device_type)).options._timeout
