@@ -11,8 +11,10 @@ _MOVED = {
     "keyrow.enrich.cache": "keyrow.cache.cache",
     "keyrow.enrich.policy": "keyrow.cache.policy",
     "keyrow.enrich.payload": "keyrow.payloads.payload",
+    "keyrow.enrich.publishing": "keyrow.stores.publishing",
     "keyrow.enrich.keys": "keyrow.stores.keys",
     "keyrow.enrich.store": "keyrow.stores.store",
+    "keyrow.enrich.redis_node": "keyrow.stores.redis_url",
     "keyrow.enrich.redis_store": "keyrow.stores.redis_store",
     "keyrow.enrich.sqlite_store": "keyrow.stores.sqlite_store",
     "keyrow.tables.mapped": "keyrow.sources.mapped",
@@ -21,6 +23,8 @@ _MOVED = {
     "keyrow.tables.table": "keyrow.table",
     "keyrow.tables.source": "keyrow.sources.source",
 }
+# Classes that have a new name in the same module, which calls `keep_old_names`.
+_RENAMED = {"keyrow.data.rows": {"Bags": "Lists"}}
 
 
 class _Finder:
@@ -33,6 +37,15 @@ class _Finder:
     def exec_module(self, module: ModuleType) -> None:
         new = import_module(_MOVED[module.__name__])
         vars(module)["__getattr__"] = lambda name: getattr(new, name)
+
+
+def keep_old_names(module: str) -> None:
+    def renamed(name: str) -> object:
+        if name not in _RENAMED[module]:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return getattr(sys.modules[module], _RENAMED[module][name])
+
+    vars(sys.modules[module])["__getattr__"] = renamed
 
 
 def keep_importable() -> None:
