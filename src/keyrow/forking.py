@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from enum import IntEnum
-from typing import Any, Protocol
+from typing import Any
 
 from keyrow import signals
 
@@ -20,14 +20,7 @@ class Stage(IntEnum):
     WATCHED, TABLES, COMPILER = range(3)
 
 
-class Forkable(Protocol):
-    _lock: Any
-
-    def _after_fork(self) -> None:
-        """Forget the parent's threads and connections. Runs in the child, with `_lock` free."""
-
-
-_watched: "weakref.WeakSet[Forkable]" = weakref.WeakSet()
+_watched: "weakref.WeakKeyDictionary[Any, tuple[Any, Any]]" = weakref.WeakKeyDictionary()
 _watched_lock = threading.RLock()
 _guards: dict[Stage, Callable[[], AbstractContextManager[Any]]] = {}
 _forks: dict[int, ExitStack] = {}
@@ -38,22 +31,23 @@ def guard(stage: Stage, around_fork: Callable[[], AbstractContextManager[Any]]) 
     _guards[stage] = around_fork
 
 
-def watch(forkable: Forkable) -> None:
-    """Hold an object's lock across each fork, and tell it when it is in a child."""
+def watch(owner: object, lock: Any, in_child: Callable[[Any], None] | None = None) -> None:
+    """While `owner` lives, hold `lock` across each fork. A child then calls `in_child(owner)`."""
     with _watched_lock:
-        _watched.add(forkable)
+        _watched[owner] = lock, in_child
 
 
 @contextmanager
 def _holding_watched() -> Iterator[None]:
     parent = os.getpid()
     with _watched_lock, ExitStack() as locks:
-        held = list(_watched)
-        for forkable in held:
-            locks.enter_context(forkable._lock)
+        held = list(_watched.items())
+        for _, (lock, _) in held:
+            locks.enter_context(lock)
         yield
-    for forkable in held if os.getpid() != parent else ():
-        forkable._after_fork()
+    for owner, (_, in_child) in held:
+        if in_child and os.getpid() != parent:
+            in_child(owner)
 
 
 def _before_fork() -> None:

@@ -30,10 +30,10 @@ class deferred:
     Blocks nest. Outside the main thread, where no handler runs, a block does nothing.
     """
 
-    __slots__ = ("_handlers", "_thread", "pending")
+    __slots__ = ("handlers", "pending", "thread")
 
     def __init__(self) -> None:
-        self._handlers: dict[int, Any] = {}
+        self.handlers: dict[int, Any] = {}
         self.pending: dict[int, FrameType | None] = {}
 
     def __enter__(self) -> Self:
@@ -42,9 +42,9 @@ class deferred:
             return self
         try:
             for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
-                self._handlers[number] = _signal.getsignal(number)
+                self.handlers[number] = _signal.getsignal(number)
                 _set_handler(number, self._stand_in)
-            self._thread, _outermost = threading.get_ident(), self
+            self.thread, _outermost = threading.get_ident(), self
         except BaseException as error:  # a handler raised before the block began
             self._restore()
             # In a program that embeds Python, `threading` may take the wrong thread for the main.
@@ -70,10 +70,10 @@ class deferred:
         if _outermost is self:
             self.pending[number] = frame
         else:
-            self._handlers[number](number, frame)
+            self.handlers[number](number, frame)
 
     def _restore(self) -> None:
-        for number, handler in self._handlers.items():
+        for number, handler in self.handlers.items():
             if _signal.getsignal(number) == self._stand_in:  # unless the block set its own
                 _set_handler(number, handler)
 
@@ -82,7 +82,7 @@ class deferred:
         with ExitStack() as handlers:
             while self.pending:
                 number, frame = self.pending.popitem()
-                handlers.callback(self._handlers[number], number, frame)
+                handlers.callback(self.handlers[number], number, frame)
 
 
 def allow_ctrl_c() -> None:
@@ -94,8 +94,8 @@ def allow_ctrl_c() -> None:
     if (
         block is not None
         and signal.SIGINT in block.pending
-        and block._handlers[signal.SIGINT] is signal.default_int_handler
-        and block._thread == threading.get_ident()
+        and block.handlers[signal.SIGINT] is signal.default_int_handler
+        and block.thread == threading.get_ident()
     ):
         del block.pending[signal.SIGINT]
         raise KeyboardInterrupt
@@ -114,7 +114,7 @@ def _leave_to_the_parent() -> None:
     """A forked child is not owed its parent's signals, nor will it end another thread's block."""
     if (block := _outermost) is not None:
         block.pending.clear()
-        if block._thread != threading.get_ident():
+        if block.thread != threading.get_ident():
             block.__exit__()
 
 

@@ -16,10 +16,10 @@ from keyrow.arguments import real_number, whole_number
 from keyrow.cache.client import Client
 from keyrow.cache.fetch_queue import pick_keys
 from keyrow.cache.fetcher import Fetcher
-from keyrow.cache.gpu_ids import Courier
-from keyrow.cache.pending_read import Reading
+from keyrow.cache.gpu_ids import IdCopier
+from keyrow.cache.pending_read import PendingRead
 from keyrow.cache.policy import EnrichmentPolicy
-from keyrow.cache.state import Ledger
+from keyrow.cache.state import CacheState
 from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.ids import id_tensor
 from keyrow.payloads.payload import Payload, as_payloads
@@ -65,8 +65,8 @@ class Cache:
         self._capacity = whole_number(capacity, "capacity", most=MAX_ROWS // 2)
         self._client = Client(store, self._payloads, policy)
         self._needs_keys = self._client.needs_keys
-        ledger = Ledger(self.dim, self.dtype, self._capacity, policy)
-        self._fetcher, self._courier = Fetcher(ledger, self._client, policy), Courier()
+        state = CacheState(self.dim, self.dtype, self._capacity, policy)
+        self._fetcher, self._copier = Fetcher(state, self._client, policy), IdCopier()
         weakref.finalize(self, self._fetcher.stop)
 
     @property
@@ -80,7 +80,7 @@ class Cache:
         return self._payloads[0].dtype
 
     def __len__(self) -> int:
-        return len(self._fetcher.ledger.rows)
+        return len(self._fetcher.state.rows)
 
     def __bool__(self) -> bool:
         return True
@@ -96,7 +96,7 @@ class Cache:
     def prefetch(self, ids: Any, keys: Any = None) -> None:
         """Queue the ids that are not here, for a later lookup."""
         if _on_gpu(ids):
-            self._courier.forward(ids, self._checked_keys(keys, ids), self._prefetch)
+            self._copier.forward(ids, self._checked_keys(keys, ids), self._prefetch)
         else:
             flat = id_tensor(ids).numpy()
             self._prefetch(flat, self._checked_keys(keys, flat))
@@ -104,12 +104,12 @@ class Cache:
     def invalidate(self, ids: Any) -> None:
         """Forget rows and absences, and discard answers for them that are on their way."""
         flat = id_tensor(ids).numpy()
-        with self._fetcher.open_ledger(writing=True) as ledger:
-            ledger.invalidate(flat)
+        with self._fetcher.locked_state(writing=True) as state:
+            state.invalidate(flat)
 
     def wait(self, timeout_s: float | None = None) -> None:
         """Return when nothing is queued or in flight; after `timeout_s`, raise `TimeoutError`."""
-        self._courier.wait()
+        self._copier.wait()
         self._fetcher.wait(math.inf if timeout_s is None else real_number(timeout_s, "timeout_s"))
 
     def paused(self) -> AbstractContextManager[None]:
@@ -118,13 +118,13 @@ class Cache:
 
     def stats(self) -> dict[str, int]:
         """Counts of ids, except `timeouts` and `errors`, which count requests."""
-        with self._fetcher.open_ledger(even_if_closed=True) as ledger:
-            now = {"queued": ledger.backlog.queued, "in_flight": ledger.backlog.in_flight}
-            return {**ledger.counts, "evicted": ledger.rows.evictions, "rows": len(self), **now}
+        with self._fetcher.locked_state(even_if_closed=True) as state:
+            now = {"queued": state.queue.queued, "in_flight": state.queue.in_flight}
+            return {**state.counts, "evicted": state.rows.evictions, "rows": len(self), **now}
 
     def close(self) -> None:
         """End the threads. After this, only `stats` may be called."""
-        self._courier.close()
+        self._copier.close()
         self._fetcher.close()
 
     def __enter__(self) -> Self:
@@ -145,7 +145,7 @@ class Cache:
 
     def _serve(self, answer: Callable[[np.ndarray, Any], Answer], ids: Any, keys: Any) -> Answer:
         if _on_gpu(ids):
-            return self._courier.round_trip(ids, self._checked_keys(keys, ids), answer)
+            return self._copier.round_trip(ids, self._checked_keys(keys, ids), answer)
         flat = id_tensor(ids).numpy()
         return answer(flat, self._checked_keys(keys, flat))
 
@@ -160,33 +160,30 @@ class Cache:
         return keys if self._needs_keys else None
 
     def _prefetch(self, ids: np.ndarray, keys: np.ndarray | None) -> None:
-        with self._fetcher.open_ledger() as ledger:
+        with self._fetcher.locked_state() as state:
             now = time.monotonic()
-            ledger.queue(ids, keys, ledger.rows.find(ids, now).wanted, now)
+            state.enqueue(ids, keys, state.rows.find(ids, now).wanted, now)
 
     def _lookup(self, ids: np.ndarray, keys: np.ndarray | None) -> Answer:
-        with self._fetcher.open_ledger() as ledger:
-            now = ledger.pacer.looked_up_at = time.monotonic()
-            rows, found, wanted = ledger.look_up(ids, now)
-            ledger.queue(ids, keys, wanted, now)
+        with self._fetcher.locked_state() as state:
+            now = state.pacer.looked_up_at = time.monotonic()
+            rows, found, wanted = state.look_up(ids, now)
+            state.enqueue(ids, keys, wanted, now)
         return rows, torch.from_numpy(found)
 
     def _read(self, ids: np.ndarray, keys: np.ndarray | None) -> Answer:
-        with self._fetcher.open_ledger() as ledger:
+        with self._fetcher.locked_state() as state:
             now = time.monotonic()
-            rows, found, wanted = ledger.look_up(ids, now)
-            ledger.queue(ids, keys, wanted[found[wanted]], now)  # old rows are served meanwhile
-            missing = ledger.not_absent(ids, wanted[~found[wanted]], now)
+            rows, found, wanted = state.look_up(ids, now)
+            state.enqueue(ids, keys, wanted[found[wanted]], now)  # old rows are served meanwhile
+            missing = state.not_absent(ids, wanted[~found[wanted]], now)
             if not len(missing):
                 return rows, torch.from_numpy(found)
             shape = self.dim, self._client.dtype
-            reading = Reading(ids[missing], pick_keys(keys, missing), *shape, self._policy.retries)
-            ledger.readings.append(reading)
-        self._fetcher.await_reading(reading)
-        rows.numpy()[missing], found[missing] = (
-            reading.rows[reading.places],
-            reading.found[reading.places],
-        )
+            read = PendingRead(ids[missing], pick_keys(keys, missing), *shape, self._policy.retries)
+            state.reads.append(read)
+        self._fetcher.await_read(read)
+        rows.numpy()[missing], found[missing] = read.rows[read.places], read.found[read.places]
         return rows, torch.from_numpy(found)
 
 

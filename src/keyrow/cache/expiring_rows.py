@@ -25,7 +25,7 @@ class Found(NamedTuple):
 _NOTHING = np.empty(0, np.intp)
 
 
-class Shelf:
+class ExpiringRows:
     """Up to `capacity` ids, with rows if given a column for them. The caller locks."""
 
     def __init__(self, capacity: int, lifetime_s: float | None, rows: Column | None = None) -> None:

@@ -12,8 +12,8 @@ from keyrow.storage.columns import Column
 from keyrow.storage.index import Index
 
 
-class Batch(NamedTuple):
-    """Ids with their original keys, if the store needs them, and their places in the backlog."""
+class Entries(NamedTuple):
+    """Ids with their original keys, if the store needs them, and their places in the queue."""
 
     ids: np.ndarray
     keys: np.ndarray | None
@@ -24,20 +24,20 @@ class Batch(NamedTuple):
     def size(self) -> int:
         return len(self.ids)
 
-    def pick(self, which: np.ndarray | slice) -> "Batch":
+    def pick(self, which: np.ndarray | slice) -> "Entries":
         keys = pick_keys(self.keys, which)
-        return Batch(self.ids[which], keys, self.slots[which], self.tickets[which])
+        return Entries(self.ids[which], keys, self.slots[which], self.tickets[which])
 
 
 def pick_keys(keys: np.ndarray | None, which: np.ndarray | slice) -> np.ndarray | None:
     return None if keys is None else keys[which]
 
 
-def _joined(batches: list[Batch]) -> Batch:
-    if len(batches) == 1:
-        return batches[0]
-    columns = zip(*batches, strict=True)
-    return Batch._make(None if each[0] is None else np.concatenate(each) for each in columns)
+def _joined(parts: list[Entries]) -> Entries:
+    if len(parts) == 1:
+        return parts[0]
+    columns = zip(*parts, strict=True)
+    return Entries._make(None if each[0] is None else np.concatenate(each) for each in columns)
 
 
 def distinct(ids: np.ndarray, keys: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
@@ -51,12 +51,12 @@ def keys_at(keys: np.ndarray | None, places: np.ndarray, count: int) -> np.ndarr
     return None if keys is None else keys[examples_of(places, count)]
 
 
-class Backlog:
+class FetchQueue:
     """A queue of ids, and a ticket for each that is queued or in flight. The caller locks.
 
     A slot holds its id's ticket while the id is queued, and minus that while it is in flight. No
-    ticket is issued twice, so a batch can tell by itself which of its entries were cancelled or
-    overtaken, and nothing ever has to search the queue.
+    ticket is issued twice, so an entry can tell by itself that it was cancelled or overtaken, and
+    nothing ever has to search the queue.
     """
 
     def __init__(self, max_queued: int, batch_size: int) -> None:
@@ -64,8 +64,8 @@ class Backlog:
         self._index = Index()
         self._states = Column(1, torch.int64)
         self._next_ticket = 1
-        self._queue: deque[Batch] = deque()
-        self._entries = 0  # in the queue, cancelled ones included
+        self._queue: deque[Entries] = deque()
+        self._length = 0  # in the queue, cancelled ones included
         self.in_flight = 0
 
     def __len__(self) -> int:
@@ -76,7 +76,7 @@ class Backlog:
         return len(self._index) - self.in_flight
 
     @property
-    def has_queue(self) -> bool:
+    def has_entries(self) -> bool:
         return bool(self._queue)
 
     def add(self, ids: np.ndarray, keys: np.ndarray | None) -> int:
@@ -91,7 +91,7 @@ class Backlog:
             self._append(self._issue(ids[kept], pick_keys(keys, kept)))
         return len(ids) - len(kept)
 
-    def take(self) -> Batch | None:
+    def take(self) -> Entries | None:
         """Put the head of the queue in flight."""
         while self._queue:
             parts, room = [], self._batch_size
@@ -102,42 +102,42 @@ class Backlog:
                     head = head.pick(slice(room))
                 parts.append(head)
                 room -= head.size
-            self._entries -= self._batch_size - room
-            if (batch := self.launch(_joined(parts))).size:
-                return batch
+            self._length -= self._batch_size - room
+            if (entries := self.launch(_joined(parts))).size:
+                return entries
         return None
 
-    def claim(self, ids: np.ndarray, keys: np.ndarray | None) -> Batch:
+    def claim(self, ids: np.ndarray, keys: np.ndarray | None) -> Entries:
         """Put distinct ids in flight ahead of the queue, except those that already are."""
         new = self._index.find(ids) < 0
         self._issue(ids[new], None)
         slots = self._index.find(ids)
-        return self.launch(Batch(ids, keys, slots, np.abs(self._state()[slots])))
+        return self.launch(Entries(ids, keys, slots, np.abs(self._state()[slots])))
 
-    def launch(self, batch: Batch) -> Batch:
+    def launch(self, entries: Entries) -> Entries:
         """Put in flight the entries that are still queued."""
-        batch = self.still_queued(batch)
-        self._state()[batch.slots] = -batch.tickets
-        self.in_flight += batch.size
-        return batch
+        entries = self.still_queued(entries)
+        self._state()[entries.slots] = -entries.tickets
+        self.in_flight += entries.size
+        return entries
 
-    def land(self, batch: Batch) -> np.ndarray:
-        """Take a batch out of flight, and give the mask of the entries that were not cancelled.
+    def land(self, entries: Entries) -> np.ndarray:
+        """Take entries out of flight, and give the mask of those that were not cancelled.
 
         They count as queued until they are launched again or released.
         """
         state = self._state()
-        live = state[batch.slots] == -batch.tickets
-        state[batch.slots[live]] = batch.tickets[live]
+        live = state[entries.slots] == -entries.tickets
+        state[entries.slots[live]] = entries.tickets[live]
         self.in_flight -= int(np.count_nonzero(live))
         return live
 
-    def is_queued(self, batch: Batch) -> np.ndarray:
-        return self._state()[batch.slots] == batch.tickets
+    def is_queued(self, entries: Entries) -> np.ndarray:
+        return self._state()[entries.slots] == entries.tickets
 
-    def still_queued(self, batch: Batch) -> Batch:
-        live = self.is_queued(batch)
-        return batch if live.all() else batch.pick(live)
+    def still_queued(self, entries: Entries) -> Entries:
+        live = self.is_queued(entries)
+        return entries if live.all() else entries.pick(live)
 
     def release(self, slots: np.ndarray) -> None:
         """Forget queued entries."""
@@ -153,20 +153,20 @@ class Backlog:
     def _state(self) -> np.ndarray:
         return self._states.flat(self._index.extent)
 
-    def _issue(self, ids: np.ndarray, keys: np.ndarray | None) -> Batch:
+    def _issue(self, ids: np.ndarray, keys: np.ndarray | None) -> Entries:
         self._states.reserve(self._index.extent_after(len(ids)))
         slots = self._index.insert(ids)
         tickets = np.arange(self._next_ticket, self._next_ticket + len(ids))
         self._next_ticket += len(ids)
         self._state()[slots] = tickets
-        return Batch(ids, keys, slots, tickets)
+        return Entries(ids, keys, slots, tickets)
 
-    def _append(self, batch: Batch) -> None:
-        self._entries += batch.size
+    def _append(self, entries: Entries) -> None:
+        self._length += entries.size
         # Arrays of one id each would take many times the memory of their contents.
         if self._queue and self._queue[-1].size < 256:
-            batch = _joined([self._queue.pop(), batch])
-        self._queue.append(batch)
-        if self._entries > 2 * self.queued + 1024:
+            entries = _joined([self._queue.pop(), entries])
+        self._queue.append(entries)
+        if self._length > 2 * self.queued + 1024:
             whole = self.still_queued(_joined(list(self._queue)))
-            self._queue, self._entries = deque([whole]), whole.size
+            self._queue, self._length = deque([whole]), whole.size

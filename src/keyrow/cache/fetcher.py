@@ -1,4 +1,4 @@
-"""The threads that carry a cache's requests to its store, and the lock around its ledger.
+"""The threads that carry a cache's requests to its store, and the lock around its state.
 
 Workers serve themselves. One is always kept free, and gives up on any request that outlives its
 deadline, so a store that ignores its timeout holds up neither a read nor other requests. Workers
@@ -14,31 +14,31 @@ from contextlib import contextmanager, nullcontext
 from keyrow import forking, signals
 from keyrow.cache.client import Answer, Client
 from keyrow.cache.pacing import backoff_s
-from keyrow.cache.pending_read import Reading
+from keyrow.cache.pending_read import PendingRead
 from keyrow.cache.policy import EnrichmentPolicy
-from keyrow.cache.state import Ledger, Request
+from keyrow.cache.state import CacheState, StoreRequest
 from keyrow.errors import StoreTimeoutError, UsageError
 from keyrow.stores.store import store_error
 
 # Time for a store that keeps its deadline to say so itself, and to hand over what it did get.
 _GRACE_S = 0.1
 _CLOSING_WAIT_S = 0.5
-# Signals are deferred while the ledger is open, so a caller that waits closes it this often.
+# Signals are deferred while the state is locked, so a caller that waits unlocks it this often.
 _LONGEST_WAIT_S = 0.05
 
 
 class Fetcher:
-    """Runs a `Ledger`. Whoever touches the ledger does so inside `open_ledger`."""
+    """Runs a `CacheState`. Whoever touches the state does so inside `locked_state`."""
 
-    def __init__(self, ledger: Ledger, client: Client, policy: EnrichmentPolicy) -> None:
-        self.ledger, self._client, self._policy = ledger, client, policy
+    def __init__(self, state: CacheState, client: Client, policy: EnrichmentPolicy) -> None:
+        self.state, self._client, self._policy = state, client, policy
         self._allowance_s = client.timeout_s + _GRACE_S
         # Room for as many abandoned calls as live ones, and for the worker that stays free.
         self._max_workers = 2 * policy.max_in_flight + 1
         self._closed = False
         self._lock = threading.RLock()
         self._start_over()
-        forking.watch(self)
+        forking.watch(self, self._lock, Fetcher._after_fork)
 
     def _start_over(self) -> None:
         self._work, self._progress = (threading.Condition(self._lock) for _ in range(2))
@@ -46,61 +46,61 @@ class Fetcher:
         self._writing = threading.Lock()
         self._workers: list[threading.Thread] = []
         self._busy: set[threading.Thread] = set()
-        self._deadlines: dict[Request, float] = {}
+        self._deadlines: dict[StoreRequest, float] = {}
         self._pauses: dict[object, int] = {}
         self._waiters = 0
 
     def _after_fork(self) -> None:
         self._start_over()
-        self.ledger.forget_requests()
+        self.state.forget_requests()
         self._client.forget_connection()
 
     @contextmanager
-    def open_ledger(
+    def locked_state(
         self, *, writing: bool = False, even_if_closed: bool = False
-    ) -> Iterator[Ledger]:
-        """Lock the ledger, and afterwards start whatever has become due."""
+    ) -> Iterator[CacheState]:
+        """Lock the state, and afterwards start whatever has become due."""
         with signals.deferred(), self._writing if writing else nullcontext(), self._lock:
             if not even_if_closed:
                 self._check_open()
-            yield self.ledger
+            yield self.state
             self._wake_worker()
             if writing:
                 self._progress.notify_all()
 
-    def await_reading(self, reading: Reading) -> None:
-        """Wait until a reading, which is among the ledger's, has all its answers."""
+    def await_read(self, read: PendingRead) -> None:
+        """Wait until a read, which is among the pending ones, has all its answers."""
         attempts = self._policy.retries + 1
         patience_s = attempts * self._allowance_s + sum(map(backoff_s, range(1, min(attempts, 99))))
-        started, pacer, is_over = time.monotonic(), self.ledger.pacer, False
+        started, pacer, is_over = time.monotonic(), self.state.pacer, False
         try:
             while not is_over:
-                with self.open_ledger():
+                with self.locked_state():
                     # Time spent behind the rate limit, or behind others' answers, is no fault.
                     deadline = max(started, pacer.answered_at, pacer.held_until) + patience_s
-                    if not reading.is_over and not self._await_progress(deadline):
-                        reading.error = self._client.failure(0).error
-                    is_over = reading.is_over
+                    if not read.is_over and not self._await_progress(deadline):
+                        read.error = self._client.failure(0).error
+                    is_over = read.is_over
         finally:
-            with self.open_ledger(even_if_closed=True) as ledger:
-                ledger.readings = [each for each in ledger.readings if each is not reading]
-        if error := reading.error:
+            with self.locked_state(even_if_closed=True) as state:
+                state.reads = [each for each in state.reads if each is not read]
+        if error := read.error:
             # Several threads may be told of one failure, and each needs a traceback of its own.
             raise type(error)(*error.args) from error.__cause__
 
     def wait(self, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
         while True:
-            with self.open_ledger() as ledger:
-                if not len(ledger.backlog):
+            with self.locked_state() as state:
+                if not len(state.queue):
                     return
-                if ledger.backlog.queued and threading.get_ident() in self._pauses.values():
+                if state.queue.queued and threading.get_ident() in self._pauses.values():
                     raise UsageError("wait() inside paused() would never return; call it after")
                 self._waiters += 1
                 try:
                     if not self._await_progress(deadline):
                         raise StoreTimeoutError(
-                            f"{len(ledger.backlog):,} ids are still queued or in flight after "
+                            f"{len(state.queue):,} ids are still queued or in flight after "
                             f"timeout_s={timeout_s:g}"
                         )
                 finally:
@@ -110,7 +110,7 @@ class Fetcher:
     def paused(self) -> Iterator[None]:
         pause = object()
         try:
-            with self.open_ledger():
+            with self.locked_state():
                 self._pauses[pause] = threading.get_ident()
             yield
             self._resume(pause)
@@ -129,7 +129,7 @@ class Fetcher:
 
     def close(self) -> None:
         """End the workers. One that is stuck inside the store ends when its call returns."""
-        with self.open_ledger(even_if_closed=True):
+        with self.locked_state(even_if_closed=True):
             self.stop()
             workers, busy = list(self._workers), set(self._busy)
         deadline = time.monotonic() + _CLOSING_WAIT_S
@@ -138,7 +138,7 @@ class Fetcher:
                 worker.join(max(deadline - time.monotonic(), 0) if worker in busy else None)
 
     def _await_progress(self, deadline: float) -> bool:
-        """Wait a little, inside `open_ledger`; false if the deadline has passed."""
+        """Wait a little, inside `locked_state`; false if the deadline has passed."""
         if (left := deadline - time.monotonic()) > 0:
             self._wake_worker()
             self._progress.wait(min(left, _LONGEST_WAIT_S))
@@ -146,27 +146,27 @@ class Fetcher:
 
     def _resume(self, pause: object) -> None:
         # Held answers are filed here, since the next pause may begin before a worker wakes.
-        with self.open_ledger(writing=True, even_if_closed=True) as ledger:
+        with self.locked_state(writing=True, even_if_closed=True) as state:
             self._pauses.pop(pause, None)
             if not self._pauses and not self._closed:
-                ledger.file_held(time.monotonic())
+                state.file_held(time.monotonic())
 
     def _check_open(self) -> None:
         if self._closed:
             raise UsageError("this cache is closed; make a new one")
 
     def _outlook(self, now: float) -> tuple[float, bool, bool] | None:
-        """The arguments of the ledger's `next_request`, or None if no request may start."""
+        """The arguments of the state's `next_request`, or None if no request may start."""
         flying = len(self._deadlines)
         if flying >= self._policy.max_in_flight or len(self._busy) + 1 >= self._max_workers:
             return None
         # A store that is down gets one probe at a time.
-        background = not self._pauses and not (self.ledger.pacer.failures and flying)
+        background = not self._pauses and not (self.state.pacer.failures and flying)
         return now, background, self._waiters > 0
 
     def _next_request_at(self, now: float) -> float:
         outlook = self._outlook(now)
-        return self.ledger.next_request_at(*outlook) if outlook else math.inf
+        return self.state.next_request_at(*outlook) if outlook else math.inf
 
     def _wake_worker(self) -> None:
         if not self._closed and self._next_request_at(time.monotonic()) < math.inf:
@@ -182,23 +182,23 @@ class Fetcher:
     def _serve(self) -> None:
         while request := self._await_request():
             started, cpu_s = time.monotonic(), time.thread_time()
-            answer = self._client.ask(request.batch.ids, request.batch.keys)
+            answer = self._client.ask(request.entries.ids, request.entries.keys)
             with self._writing:
                 answer = self._make_room(answer)
                 with self._lock:
                     self._busy.remove(threading.current_thread())
                     if request in self._deadlines and not self._closed:
                         self._settle(request, answer)
-                        self.ledger.pacer.note_work(started, time.thread_time() - cpu_s)
+                        self.state.pacer.note_work(started, time.thread_time() - cpu_s)
 
-    def _await_request(self) -> Request | None:
+    def _await_request(self) -> StoreRequest | None:
         with self._lock:
             while not self._closed:
                 now = time.monotonic()
                 for late in [each for each, due in self._deadlines.items() if due <= now]:
-                    self._settle(late, self._client.failure(late.batch.size))
+                    self._settle(late, self._client.failure(late.entries.size))
                 outlook = self._outlook(now)
-                if outlook and (request := self.ledger.next_request(*outlook)):
+                if outlook and (request := self.state.next_request(*outlook)):
                     self._deadlines[request] = now + self._allowance_s
                     self._busy.add(threading.current_thread())
                     self._keep_one_free()
@@ -211,17 +211,17 @@ class Fetcher:
 
     def _make_room(self, answer: Answer) -> Answer:
         try:
-            self.ledger.make_room(answer)
+            self.state.make_room(answer)
         except Exception as error:  # out of memory, which must not leave a read waiting for ever
             return self._client.failure(len(answer.outcomes), store_error(self, error))
         return answer
 
-    def _settle(self, request: Request, answer: Answer) -> None:
+    def _settle(self, request: StoreRequest, answer: Answer) -> None:
         del self._deadlines[request]
-        self.ledger.settle(request, answer, time.monotonic(), paused=bool(self._pauses))
-        is_idle = not len(self.ledger.backlog) or self._pauses
-        # A reading leaves here, since its caller may have been interrupted and never come back.
-        readings = [each for each in self.ledger.readings if not each.is_over]
-        if is_idle or len(readings) < len(self.ledger.readings):
-            self.ledger.readings = readings
+        self.state.settle(request, answer, time.monotonic(), paused=bool(self._pauses))
+        is_idle = not len(self.state.queue) or self._pauses
+        # A read leaves here, since its caller may have been interrupted and never come back.
+        reads = [each for each in self.state.reads if not each.is_over]
+        if is_idle or len(reads) < len(self.state.reads):
+            self.state.reads = reads
             self._progress.notify_all()

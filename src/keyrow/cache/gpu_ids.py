@@ -21,12 +21,12 @@ from keyrow.errors import InvalidValueError
 _MOST_UNDER_WAY = 16
 
 
-class Courier:
+class IdCopier:
     """Costs nothing until it is given CUDA ids."""
 
     def __init__(self) -> None:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._worker = ThreadPoolExecutor(1, "keyrow-courier")
+        self._worker = ThreadPoolExecutor(1, "keyrow-gpu-ids")
         self._under_way: deque[Future[None]] = deque()
 
     def forward(self, ids: Tensor, keys: Any, deliver: Callable[[np.ndarray, Any], None]) -> None:

@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from keyrow.cache.client import FAILED, FILLED, Answer
-from keyrow.cache.fetch_queue import Backlog, Batch, keys_at, pick_keys
+from keyrow.cache.fetch_queue import Entries, FetchQueue, keys_at, pick_keys
 from keyrow.cache.pacing import backoff_s
 from keyrow.storage.index import Index
 
 
-class Reading:
+class PendingRead:
     """Collects rows from every answer that arrives, whoever asked for it. The caller locks.
 
     The rows are its own, so a read may be larger than the cache, and eviction takes none away.
@@ -43,13 +43,13 @@ class Reading:
         """Go through the unanswered ids again, since some will get no answer as things stand."""
         self._to_ask = np.flatnonzero(~self._answered)
 
-    def take(self, backlog: Backlog, count: int) -> Batch | None:
+    def take(self, queue: FetchQueue, count: int) -> Entries | None:
         """Put the next ids in flight. Those that already are need only be waited for."""
         while len(self._to_ask):
             places, self._to_ask = self._to_ask[:count], self._to_ask[count:]
             places = places[~self._answered[places]]
-            if (batch := backlog.claim(self._ids[places], pick_keys(self._keys, places))).size:
-                return batch
+            if (entries := queue.claim(self._ids[places], pick_keys(self._keys, places))).size:
+                return entries
         return None
 
     def hear(self, ids: np.ndarray, answer: Answer, now: float) -> None:

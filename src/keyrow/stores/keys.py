@@ -20,13 +20,13 @@ class KeyTemplate:
         if not isinstance(text, str):
             raise InvalidTypeError(f"key must be a string such as 'item:{{id}}', not {text!r}")
         try:
-            self._pieces = list(Formatter().parse(text))
-            self._names = {name for _, name, _, _ in self._pieces if name is not None}
-            if self._names - {"id", "key", "group"}:
+            self.pieces = list(Formatter().parse(text))
+            self.names = {name for _, name, _, _ in self.pieces if name is not None}
+            if self.names - {"id", "key", "group"}:
                 raise ValueError("it may name only {id}, {key} and {group}")
-            if not self._names & {"id", "key"}:
+            if not self.names & {"id", "key"}:
                 raise ValueError("it needs {id} or {key}, or all rows would share one key")
-            if any(cast or (spec and name != "id") for _, name, spec, cast in self._pieces):
+            if any(cast or (spec and name != "id") for _, name, spec, cast in self.pieces):
                 raise ValueError("only {id} takes a format, as in {id:08d}")
             text.format(id=0, key="", group="")
         except (ValueError, LookupError) as error:
@@ -34,7 +34,7 @@ class KeyTemplate:
                 f"key={text!r} is not a template: {error}. Write a literal brace twice."
             ) from None
         self.text = text
-        self.needs_keys = "key" in self._names
+        self.needs_keys = "key" in self.names
 
     @classmethod
     def of(cls, store: object) -> "KeyTemplate":
@@ -45,18 +45,18 @@ class Address:
     """Where a payload's values are: how their keys are spelled, and their field."""
 
     def __init__(self, template: KeyTemplate, payload: Payload) -> None:
-        if payload.group is None and "group" in template._names:
+        if payload.group is None and "group" in template.names:
             raise InvalidValueError(
                 f"the store's key {template.text!r} has a {{group}}; give the Payload a group="
             )
-        if payload.group is not None and "group" not in template._names:
+        if payload.group is not None and "group" not in template.names:
             raise InvalidValueError(
                 f"the Payload has group={payload.group!r}, but the store's key "
                 f"{template.text!r} has no {{group}} to put it in"
             )
         self.field = None if payload.field is None else str(payload.field)
         self._literals, self._blanks = [""], []
-        for literal, name, spec, _ in template._pieces:
+        for literal, name, spec, _ in template.pieces:
             self._literals[-1] += literal + (str(payload.group) if name == "group" else "")
             if name in ("id", "key"):
                 self._blanks.append((name, spec or ""))

@@ -31,7 +31,7 @@ class Node:
     def __init__(self, url: Url, endpoint: tuple[str, int] | None, client_id: str | None) -> None:
         self.endpoint, self.name = endpoint, url.describe(endpoint)
         self._url, self._label = url, url.options.get("client_name", client_id)
-        self._idle: list[Link] = []
+        self.idle: list[Link] = []
 
     def run(self, commands: Sequence[Command], deadline: float) -> list[Any]:
         """A reply for each command; a `ResponseError` for one that the server refused."""
@@ -39,13 +39,13 @@ class Node:
 
     def send(self, commands: Sequence[Command], deadline: float) -> "Exchange":
         try:
-            link = self._idle.pop()
+            link = self.idle.pop()
         except IndexError:
             link = None
         return Exchange(self, link, commands, deadline)
 
     def close(self) -> None:
-        idle, self._idle = self._idle, []
+        idle, self.idle = self.idle, []
         for link in idle:
             link.close()
 
@@ -91,7 +91,7 @@ class Node:
             return StoreError(f"{self.name} refused HELLO; take protocol=3 out of the url: {error}")
         return self.explain(error, command)
 
-    def _connect(self, deadline: float) -> tuple[Link, bool]:
+    def connect(self, deadline: float) -> tuple[Link, bool]:
         """A new connection, and whether the server refused to name it."""
         link = self._open(deadline)
         if not (label := self._label):
@@ -122,7 +122,7 @@ class Node:
         link.close()
         raise failure
 
-    def _stop_naming(self) -> None:
+    def stop_naming(self) -> None:
         self._label = None
         _log.info("%s does not take CLIENT SETNAME, so its connections have no name", self.name)
 
@@ -156,8 +156,8 @@ class Exchange:
                 raise
             else:
                 if self._name_was_refused:  # only now is it sure that the server was not just down
-                    self._node._stop_naming()
-                self._node._idle.append(link)
+                    self._node.stop_naming()
+                self._node.idle.append(link)
                 return replies
         if link:
             link.close()
@@ -172,7 +172,7 @@ class Exchange:
     def _send(self) -> None:
         try:
             if self._link is None:
-                self._link, self._name_was_refused = self._node._connect(self._deadline)
+                self._link, self._name_was_refused = self._node.connect(self._deadline)
             self._link.send(self._request, self._deadline)
         except _FAILURES as error:
             self._error = error

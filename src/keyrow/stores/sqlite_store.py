@@ -57,7 +57,7 @@ class SqliteStore:
             raise MissingFileError(f"the folder of {self._path} does not exist; create it first")
         # SQLite's file locks do not survive a fork, so no connection outlives this lock.
         self._lock = threading.RLock()
-        forking.watch(self)
+        forking.watch(self, self._lock)
         self._run(self._create_or_check, DEFAULT_TIMEOUT_S, create=True)
 
     def fetch(
@@ -110,10 +110,7 @@ class SqliteStore:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
-        forking.watch(self)
-
-    def _after_fork(self) -> None:
-        """Nothing is open between calls."""
+        forking.watch(self, self._lock)
 
     def _write(self, statement: str, rows: Iterator[tuple[Any, ...]], timeout_s: float) -> None:
         def write(database: _Database) -> None:
