@@ -16,7 +16,7 @@ from keyrow.checkpoint.job import TrainingJob, check_names
 from keyrow.checkpoint.random_state import random_state, set_random_state
 from keyrow.checkpoint.reading import Checkpoint
 from keyrow.checkpoint.restoring import restore
-from keyrow.data.loader import Loader
+from keyrow.data.loader import Loader, check_state
 from keyrow.disk import durable
 from keyrow.errors import FormatError, InvalidValueError, StorageError
 from keyrow.tables import claims
@@ -91,7 +91,7 @@ def _read(job: TrainingJob, checkpoint: Checkpoint) -> _Loaded:
     if job.loader is not None:
         if contents["loader"] is None:
             raise InvalidValueError("the checkpoint was saved without a loader; leave loader out")
-        job.loader._check_state(contents["loader"])
+        check_state(job.loader, contents["loader"])
         loaded.swaps.append(partial(job.loader.load_state_dict, contents["loader"]))
     if job.peers.rank < last.world_size:
         loaded.random = checkpoint.tree(manifest.rank_file(job.peers.rank), "random")

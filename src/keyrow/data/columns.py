@@ -1,10 +1,10 @@
 """Column types: what a column of a file becomes in a batch."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import singledispatch
 from numbers import Real
 from typing import Any
 
@@ -25,33 +25,19 @@ from keyrow.data.numbers import (
     to_floats,
     to_integers,
 )
-from keyrow.data.rows import Bags, Rows, take_rows
+from keyrow.data.rows import Lists, Rows, take_rows
 from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.ids import NULL_ID, BadIdError, to_ids
 
 
 @dataclass(frozen=True)
-class ColumnType(ABC):
+class ColumnType:
     """`column` is the file's name for the column, where that is not its name in the batch."""
 
     column: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         arguments.text(self.column, "column", optional=True)
-
-    def _source(self, name: str) -> str:
-        return name if self.column is None else self.column
-
-    def _sources(self, name: str) -> list[str]:
-        return [self._source(name)]
-
-    @abstractmethod
-    def _decode(self, name: str, chunk: Chunk) -> Rows:
-        """The column and its companions. A `CellError` is blamed on the column `_source`."""
-
-    @abstractmethod
-    def _unmatched(self, name: str) -> Rows:
-        """One row, for a key that a side table lacks."""
 
 
 @dataclass(frozen=True)
@@ -66,17 +52,6 @@ class Id(ColumnType):
     def __post_init__(self) -> None:
         super().__post_init__()
         arguments.flag(self.keep_keys, "keep_keys")
-
-    def _decode(self, name: str, chunk: Chunk) -> Rows:
-        array = chunk.arrays[self._source(name)]
-        if lists.is_list(array):
-            raise CellError(0, "it holds lists. Use IdList.", of_type=True)
-        ids, array = _ids(array, chunk, self._source(name))
-        return {name: ids, f"{name}.keys": _keys(array)} if self.keep_keys else {name: ids}
-
-    def _unmatched(self, name: str) -> Rows:
-        keys = {f"{name}.keys": np.array([None])} if self.keep_keys else {}
-        return {name: np.array([NULL_ID]), **keys}
 
 
 @dataclass(frozen=True)
@@ -103,48 +78,6 @@ class IdList(ColumnType):
         if self.max_length is not None:
             arguments.whole_number(self.max_length, "max_length", 1)
 
-    def _sources(self, name: str) -> list[str]:
-        return [self._source(name), *([] if self.weights is None else [self.weights])]
-
-    def _decode(self, name: str, chunk: Chunk) -> Rows:
-        entries, offsets = lists.split_bags(chunk.arrays[self._source(name)], self.sep)
-        present = ~mask_of(entries.is_null(nan_is_null=True))
-        with lists.blaming_rows(offsets):
-            ids, entries = _ids(entries, chunk, self._source(name))
-        weights = (
-            None if self.weights is None else self._weights(self.weights, chunk, offsets, present)
-        )
-        columns = {name: Bags(ids, offsets, weights, name)}
-        if self.keep_keys:
-            columns[f"{name}.keys"] = Bags(_keys(entries), offsets, None, name)
-        if not present.all():
-            columns = {key: bags.keep_entries(present) for key, bags in columns.items()}
-        if self.max_length is not None and np.diff(offsets).max(initial=0) > self.max_length:
-            columns = {key: bags.keep_last(self.max_length) for key, bags in columns.items()}
-        return columns
-
-    def _weights(
-        self, source: str, chunk: Chunk, offsets: np.ndarray, present: np.ndarray
-    ) -> np.ndarray:
-        with _blaming(chunk, source):
-            entries, own_offsets = lists.split_bags(chunk.arrays[source], self.sep)
-            if (uneven := np.diff(own_offsets) != np.diff(offsets)).any():
-                row = int(uneven.argmax())
-                given, wanted = np.diff(own_offsets)[row], np.diff(offsets)[row]
-                raise CellError(row, f"there are {given} weights for {wanted} ids")
-            with lists.blaming_rows(offsets):
-                weights = to_floats(entries, _entry_notation(chunk, source), np.nan)
-                if (null := np.isnan(weights) & present).any():
-                    raise CellError(int(null.argmax()), "a weight is blank, null or NaN")
-        return weights
-
-    def _unmatched(self, name: str) -> Rows:
-        offsets = np.zeros(2, np.int64)
-        weights = None if self.weights is None else np.empty(0, np.float32)
-        keys = Bags(np.empty(0, object), offsets, None, name)
-        ids = Bags(np.empty(0, np.int64), offsets, weights, name)
-        return {name: ids, f"{name}.keys": keys} if self.keep_keys else {name: ids}
-
 
 @dataclass(frozen=True)
 class Float(ColumnType):
@@ -155,13 +88,6 @@ class Float(ColumnType):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_float_fill(self.fill)
-
-    def _decode(self, name: str, chunk: Chunk) -> Rows:
-        source = self._source(name)
-        return {name: to_floats(chunk.arrays[source], chunk.file.notation(source), self.fill)}
-
-    def _unmatched(self, name: str) -> Rows:
-        return {name: np.zeros(1, np.float32)}
 
 
 @dataclass(frozen=True)
@@ -178,13 +104,6 @@ class Int(ColumnType):
         if self.fill is not None:
             arguments.whole_number(self.fill, "fill", -(2**63), 2**63 - 1)
 
-    def _decode(self, name: str, chunk: Chunk) -> Rows:
-        source = self._source(name)
-        return {name: to_integers(chunk.arrays[source], chunk.file.notation(source), self.fill)}
-
-    def _unmatched(self, name: str) -> Rows:
-        return {name: np.zeros(1, np.int64)}
-
 
 @dataclass(frozen=True)
 class FloatList(ColumnType):
@@ -200,27 +119,6 @@ class FloatList(ColumnType):
         super().__post_init__()
         arguments.whole_number(self.dim, "dim", 1, MAX_COLUMNS)
         _check_float_fill(self.fill)
-
-    def _decode(self, name: str, chunk: Chunk) -> Rows:
-        source = self._source(name)
-        array, notation = plain(chunk.arrays[source]), _entry_notation(chunk, source)
-        entries, offsets = lists.split_vectors(array, notation.decimal == ",")
-        null = mask_of(array.is_null())
-        if self.fill is None and null.any():
-            raise CellError(int(null.argmax()), "the vector is null. Give the column a fill=.")
-        if (uneven := (np.diff(offsets) != self.dim) & ~null).any():
-            row = int(uneven.argmax())
-            raise CellError(row, f"the vector has {np.diff(offsets)[row]} numbers, not {self.dim}")
-        with lists.blaming_rows(offsets):
-            vectors = to_floats(entries, notation, self.fill).reshape(-1, self.dim)
-        if not null.any():
-            return {name: vectors}
-        filled = np.full((len(null), self.dim), self.fill, np.float32)
-        filled[~null] = vectors
-        return {name: filled}
-
-    def _unmatched(self, name: str) -> Rows:
-        return {name: np.zeros((1, self.dim), np.float32)}
 
 
 class Schema:
@@ -241,23 +139,113 @@ class Schema:
                     f"with the brackets, and not {kind!r}"
                 )
         self.types = dict(columns)
-        sources = (source for name, kind in columns.items() for source in kind._sources(name))
-        self.sources = list(dict.fromkeys(sources))
-        if len(self.unmatched()) != sum(len(k._unmatched(n)) for n, k in columns.items()):
+        sources = [(_source(k, name), getattr(k, "weights", None)) for name, k in columns.items()]
+        self.sources = list(dict.fromkeys(s for pair in sources for s in pair if s is not None))
+        if len(self.unmatched()) != sum(len(_unmatched(k, n)) for n, k in columns.items()):
             raise InvalidValueError("a name in columns is also that of another column's '.keys'")
 
     def decode(self, chunk: Chunk) -> Rows:
         rows: Rows = {}
         for name, kind in self.types.items():
-            with _blaming(chunk, kind._source(name)):
-                rows |= kind._decode(name, chunk)
+            with _blaming(chunk, _source(kind, name)):
+                rows |= decode(kind, name, chunk)
         return rows
 
     def unmatched(self) -> Rows:
-        return {k: v for name, kind in self.types.items() for k, v in kind._unmatched(name).items()}
+        return {k: v for n, kind in self.types.items() for k, v in _unmatched(kind, n).items()}
 
     def empty(self) -> Rows:
         return take_rows(self.unmatched(), slice(0, 0))
+
+
+@singledispatch
+def decode(kind: Any, name: str, chunk: Chunk) -> Rows:
+    """The column and its companions: here a `Float` or an `Int`, and below the other types."""
+    array, notation = chunk.arrays[source := _source(kind, name)], chunk.file.notation(source)
+    if isinstance(kind, Int):
+        return {name: to_integers(array, notation, kind.fill)}
+    return {name: to_floats(array, notation, kind.fill)}
+
+
+@decode.register
+def _decode_id(kind: Id, name: str, chunk: Chunk) -> Rows:
+    array = chunk.arrays[_source(kind, name)]
+    if lists.is_list(array):
+        raise CellError(0, "it holds lists. Use IdList.", of_type=True)
+    ids, array = _ids(array, chunk, _source(kind, name))
+    return {name: ids, f"{name}.keys": _keys(array)} if kind.keep_keys else {name: ids}
+
+
+@decode.register
+def _decode_id_list(kind: IdList, name: str, chunk: Chunk) -> Rows:
+    entries, offsets = lists.split_bags(chunk.arrays[_source(kind, name)], kind.sep)
+    present = ~mask_of(entries.is_null(nan_is_null=True))
+    with lists.blaming_rows(offsets):
+        ids, entries = _ids(entries, chunk, _source(kind, name))
+    weights = _weights(kind, chunk, offsets, present)
+    columns = {name: Lists(ids, offsets, weights, name)}
+    if kind.keep_keys:
+        columns[f"{name}.keys"] = Lists(_keys(entries), offsets, None, name)
+    if not present.all():
+        columns = {key: bags.keep_entries(present) for key, bags in columns.items()}
+    if kind.max_length is not None and np.diff(offsets).max(initial=0) > kind.max_length:
+        columns = {key: bags.keep_last(kind.max_length) for key, bags in columns.items()}
+    return columns
+
+
+def _weights(kind: IdList, chunk: Chunk, offsets: np.ndarray, present: np.ndarray) -> Any:
+    if (source := kind.weights) is None:
+        return None
+    with _blaming(chunk, source):
+        entries, own_offsets = lists.split_bags(chunk.arrays[source], kind.sep)
+        if (uneven := np.diff(own_offsets) != np.diff(offsets)).any():
+            row = int(uneven.argmax())
+            given, wanted = np.diff(own_offsets)[row], np.diff(offsets)[row]
+            raise CellError(row, f"there are {given} weights for {wanted} ids")
+        with lists.blaming_rows(offsets):
+            weights = to_floats(entries, _entry_notation(chunk, source), np.nan)
+            if (null := np.isnan(weights) & present).any():
+                raise CellError(int(null.argmax()), "a weight is blank, null or NaN")
+    return weights
+
+
+@decode.register
+def _decode_float_list(kind: FloatList, name: str, chunk: Chunk) -> Rows:
+    source = _source(kind, name)
+    array, notation = plain(chunk.arrays[source]), _entry_notation(chunk, source)
+    entries, offsets = lists.split_vectors(array, notation.decimal == ",")
+    null = mask_of(array.is_null())
+    if kind.fill is None and null.any():
+        raise CellError(int(null.argmax()), "the vector is null. Give the column a fill=.")
+    if (uneven := (np.diff(offsets) != kind.dim) & ~null).any():
+        row = int(uneven.argmax())
+        raise CellError(row, f"the vector has {np.diff(offsets)[row]} numbers, not {kind.dim}")
+    with lists.blaming_rows(offsets):
+        vectors = to_floats(entries, notation, kind.fill).reshape(-1, kind.dim)
+    if not null.any():
+        return {name: vectors}
+    filled = np.full((len(null), kind.dim), kind.fill, np.float32)
+    filled[~null] = vectors
+    return {name: filled}
+
+
+def _unmatched(kind: ColumnType, name: str) -> Rows:
+    """One row, for a key that a side table lacks."""
+    if isinstance(kind, Id):
+        keys = {f"{name}.keys": np.array([None])} if kind.keep_keys else {}
+        return {name: np.array([NULL_ID]), **keys}
+    if isinstance(kind, IdList):
+        offsets = np.zeros(2, np.int64)
+        weights = None if kind.weights is None else np.empty(0, np.float32)
+        no_keys = Lists(np.empty(0, object), offsets, None, name)
+        ids = Lists(np.empty(0, np.int64), offsets, weights, name)
+        return {name: ids, f"{name}.keys": no_keys} if kind.keep_keys else {name: ids}
+    shape = (1, kind.dim) if isinstance(kind, FloatList) else (1,)
+    return {name: np.zeros(shape, np.int64 if isinstance(kind, Int) else np.float32)}
+
+
+def _source(kind: ColumnType, name: str) -> str:
+    return name if kind.column is None else kind.column
 
 
 @contextmanager

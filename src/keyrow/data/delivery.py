@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyrow.data.rows import Bags, Gathered, Rows
+from keyrow.data.rows import Gathered, Lists, Rows
 from keyrow.devices import remember_host_copy, send
 from keyrow.ragged import unchecked_ragged
 from keyrow.torch_private import pytree
@@ -38,7 +38,7 @@ class Delivery:
         if isinstance(column, Gathered):
             rows = self._send(column.rows)
             return rows if column.picks is None else rows[self._convert(column.picks)]
-        assert isinstance(column, Bags)
+        assert isinstance(column, Lists)
         values = self._convert(column.values)
         if isinstance(values, list):
             bounds = column.offsets.tolist()

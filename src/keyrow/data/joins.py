@@ -13,7 +13,7 @@ from keyrow import arguments
 from keyrow.data.columns import ColumnType, Id, Schema
 from keyrow.data.dataset import Dataset
 from keyrow.data.files import Csv
-from keyrow.data.rows import Bags, Gathered, Rows, concatenate, take, take_rows
+from keyrow.data.rows import Gathered, Lists, Rows, concatenate, take, take_rows
 from keyrow.data.workspace import Workspace
 from keyrow.errors import InvalidTypeError, InvalidValueError, MissingKeyError
 from keyrow.pooling.distinct import distinct_all
@@ -49,11 +49,11 @@ class BaseJoin(ABC):
     ) -> tuple[Rows, np.ndarray]:
         """Columns with a row for each flat id, and which were found: none that is not `asked`."""
 
-    def _apply(self, rows: Rows, workspace: Workspace) -> Rows:
-        """The rows with the joined columns, and without those that `missing="drop"` drops."""
+    def __call__(self, rows: Rows, workspace: Workspace) -> Rows:
+        """For the loader: the rows with the joined columns, less those that `missing` drops."""
         key = self._key_in(rows)
         ids = _flat(key)
-        if self._missing == "drop" and isinstance(key, Bags):
+        if self._missing == "drop" and isinstance(key, Lists):
             self._refuse_merged_lists(rows, key.origin)
         columns, found = self._look_up(ids, self._asked(rows, len(ids)), rows, workspace)
         for name in list(columns):
@@ -69,10 +69,10 @@ class BaseJoin(ABC):
             return rows
         if self._missing == "error":
             raise self._unmatched(key, ids, int(found.argmin()))
-        if isinstance(key, Bags):
+        if isinstance(key, Lists):
             return {
                 name: column.keep_entries(found)
-                if isinstance(column, Bags) and column.origin == key.origin
+                if isinstance(column, Lists) and column.origin == key.origin
                 else column
                 for name, column in rows.items()
             }
@@ -81,14 +81,15 @@ class BaseJoin(ABC):
     def _asked(self, rows: Rows, count: int) -> np.ndarray | None:
         """Which flat ids are keys. What an earlier join did not find is a placeholder."""
         key, known = rows[self._on], rows.get(f"{self._on}.found")
-        if isinstance(key, Bags):
-            known = known.values if isinstance(known, Bags) and known.origin == key.origin else None
+        if isinstance(key, Lists):
+            is_of_key = isinstance(known, Lists) and known.origin == key.origin
+            known = rows[f"{self._on}.found"].values if is_of_key else None
         return None if known is None else np.repeat(known, count // max(known.size, 1))
 
     def _refuse_merged_lists(self, rows: Rows, origin: str) -> None:
         for name, column in rows.items():
             mask = rows.get(f"{name}.found")
-            if isinstance(mask, Bags) and mask.origin == origin != column.origin:
+            if isinstance(mask, Lists) and mask.origin == origin != column.origin:
                 raise InvalidValueError(
                     f"a join drops entries of {self._on!r} after their lists were put end to end "
                     f"in {name!r}; put the join that drops first"
@@ -100,23 +101,23 @@ class BaseJoin(ABC):
                 f"a join is on {self._on!r}, but the batch has only {list(rows)} at that point"
             )
         key = rows[self._on]
-        values = key.values if isinstance(key, Bags) else key
+        values = key.values if isinstance(key, Lists) else key
         dtype = values.rows.dtype if isinstance(values, Gathered) else values.dtype
         if dtype not in (np.int64, torch.int64):
             raise InvalidTypeError(f"a join is on {self._on!r}, which must be an Id or an IdList")
         if isinstance(values, Gathered):
             values = values.expanded("cpu").numpy()
-        if isinstance(key, Bags) and values.ndim > 1:
+        if isinstance(key, Lists) and values.ndim > 1:
             offsets = key.offsets * int(np.prod(values.shape[1:]))
-            return Bags(values.reshape(-1), offsets, None, self._on)
-        return replace(key, values=values) if isinstance(key, Bags) else values
+            return Lists(values.reshape(-1), offsets, None, self._on)
+        return replace(key, values=values) if isinstance(key, Lists) else values
 
     def _unmatched(self, key: Any, ids: np.ndarray, entry: int) -> UnmatchedError:
         error = UnmatchedError(
             f"the id {ids[entry]} in column {self._on!r} is not in {self._label}. "
             "To allow that, pass missing='zeros' or missing='drop'."
         )
-        if isinstance(key, Bags):
+        if isinstance(key, Lists):
             error.row = int(np.searchsorted(key.offsets, entry, "right")) - 1
         else:
             error.row = entry // (len(ids) // len(key))
@@ -248,17 +249,17 @@ class JoinFile(BaseJoin):
 
 
 def _flat(key: Any) -> np.ndarray:
-    return np.ascontiguousarray(key.values if isinstance(key, Bags) else key).reshape(-1)
+    return np.ascontiguousarray(key.values if isinstance(key, Lists) else key).reshape(-1)
 
 
 def _shaped_like(key: Any, column: Any) -> Any:
     """A column with a row for each flat id, as one with a row for each row of the batch."""
-    if isinstance(column, Bags):
-        if isinstance(key, Bags):
+    if isinstance(column, Lists):
+        if isinstance(key, Lists):
             return replace(column, offsets=column.offsets[key.offsets])
         return replace(column, offsets=column.offsets[:: int(np.prod(key.shape[1:]))].copy())
-    if isinstance(key, Bags):
-        return Bags(column, key.offsets.copy(), None, key.origin)
+    if isinstance(key, Lists):
+        return Lists(column, key.offsets.copy(), None, key.origin)
     if key.ndim == 1:
         return column
     if isinstance(column, Gathered):

@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import cached_property, partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -228,7 +229,7 @@ class Loader(IterableDataset[Batch]):
         size = count(rows)
         for join in self._joins:
             try:
-                rows = join._apply(rows, workspace)
+                rows = join(rows, workspace)
             except UnmatchedError as error:
                 # After an earlier join has dropped rows, the place in the batch says nothing.
                 place = self._dataset.files[0].label
@@ -236,6 +237,11 @@ class Loader(IterableDataset[Batch]):
                     place = self._dataset.where(origin[0].row_number(origin[1] + error.row))
                 raise MissingKeyError(f"{place}: {error}") from None
         return rows
+
+
+def check_state(loader: Loader, state: Mapping[str, Any]) -> None:
+    """Raise if `loader.load_state_dict(state)` would, and change nothing."""
+    methodcaller("_check_state", state)(loader)
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:

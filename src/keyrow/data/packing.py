@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from keyrow.data import lists
-from keyrow.data.columns import ColumnType, Float, FloatList, Id, Int, Schema
+from keyrow.data.columns import ColumnType, Float, FloatList, Id, Int, Schema, decode
 from keyrow.data.dataset import Dataset
 from keyrow.data.files import Csv
 from keyrow.data.files.base import Chunk, Header
@@ -105,11 +105,13 @@ class ArrayVectors:
 class _IntList(FloatList):
     """A vector of int64, which no float touches."""
 
-    def _decode(self, name: str, chunk: Chunk) -> Rows:
-        super()._decode(name, chunk)  # for its checks of nulls and lengths
-        entries, offsets = lists.split_vectors(plain(chunk.arrays[name]), False)
-        with lists.blaming_rows(offsets):
-            return {name: to_integers(entries, Notation(), None).reshape(-1, self.dim)}
+
+@decode.register
+def _decode_int_list(kind: _IntList, name: str, chunk: Chunk) -> Rows:
+    decode(FloatList(kind.dim), name, chunk)  # for its checks of nulls and lengths
+    entries, offsets = lists.split_vectors(plain(chunk.arrays[name]), False)
+    with lists.blaming_rows(offsets):
+        return {name: to_integers(entries, Notation(), None).reshape(-1, kind.dim)}
 
 
 def _id_column(names: list[str], label: str) -> str:

@@ -8,6 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from keyrow.old_modules import keep_old_names
+
+keep_old_names(__name__)
+
 Selection = np.ndarray | slice
 
 
@@ -42,8 +46,8 @@ class Gathered:
 
 
 @dataclass(frozen=True)
-class Bags:
-    """A list in each row. Bags with the same `origin` match entry for entry."""
+class Lists:
+    """A list in each row. Lists with the same `origin` match entry for entry."""
 
     values: Any
     offsets: np.ndarray
@@ -65,7 +69,7 @@ class Bags:
         return self.pick(*spread(self.offsets[1:] - lengths, lengths))
 
 
-Column = np.ndarray | Bags | Gathered
+Column = np.ndarray | Lists | Gathered
 Rows = dict[str, Any]
 
 
@@ -99,10 +103,10 @@ def _concatenate(columns: list[Any]) -> Column:
         return first
     if isinstance(first, np.ndarray):
         return np.concatenate(columns)
-    return Bags(
-        np.concatenate([bags.values for bags in columns]),
-        offsets_of(np.concatenate([np.diff(bags.offsets) for bags in columns])),
-        None if first.weights is None else np.concatenate([bags.weights for bags in columns]),
+    return Lists(
+        np.concatenate([each.values for each in columns]),
+        offsets_of(np.concatenate([np.diff(each.offsets) for each in columns])),
+        None if first.weights is None else np.concatenate([each.weights for each in columns]),
         first.origin,
     )
 
@@ -112,7 +116,7 @@ def count(rows: Rows) -> int:
 
 
 def size_in_bytes(column: Any) -> int:
-    if isinstance(column, Bags):
+    if isinstance(column, Lists):
         parts = (column.values, column.offsets, column.weights)
         return sum(size_in_bytes(part) for part in parts if part is not None)
     # An original key is a Python object, of about this size.
