@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-bench/bin
 MERLIN := .venv-merlin/bin
+BASELINE := build/keyrow-0.1
 INSTALL := -m pip install --quiet --disable-pip-version-check
 PINNED := $(INSTALL) --constraint constraints.txt
 
@@ -27,6 +28,14 @@ bench: bench-step
 
 bench-join: .venv/with-dev .venv-merlin/ready
 	$(BIN)/python -m benchmarks.join --merlin $(MERLIN)/python
+
+bench-step bench-serving bench-overhead: bench-%: .venv-bench/ready $(BASELINE)/src
+	$(PEERS)/python -m benchmarks.$* --baseline $(BASELINE) $(ARGS)
+
+$(BASELINE)/src:
+	mkdir -p $(BASELINE)
+	git archive --output $(BASELINE).tar b42878c src
+	tar -xf $(BASELINE).tar -C $(BASELINE)
 
 # Any other module of benchmarks/, as in `make bench-ops`.
 bench-%: .venv-bench/ready

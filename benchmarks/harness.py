@@ -5,31 +5,50 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import torch
 
+# An idle OpenMP team spins for some milliseconds, on cores that another process's turn needs.
+REST_S = 0.04
+_AMD_FAMILIES = {23: "Zen 1 or 2", 25: "Zen 3", 26: "Zen 5"}
+
 
 def alternate(
-    contenders: Mapping[str, Callable[[int], object]], *, blocks: int = 6, steps: int = 10
+    contenders: Mapping[str, Callable[[int], object]],
+    *,
+    blocks: int = 6,
+    steps: int = 10,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Median seconds of each contender's `call(step)`, timed in alternating blocks.
 
     Alternating spreads the machine's drift over all sides. Each block opens with an untimed call,
-    which takes the cost of the caches that the previous contender left behind.
+    which takes the cost of the caches that the previous contender left behind. If a contender is a
+    `Worker`, every side's block follows a rest, and opens with three.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
+    resting = any(hasattr(call, "time_block") for call in contenders.values())
+    untimed = 3 if resting else 1
     for block in range(blocks):
-        first = block * (steps + 1)
         for name, call in contenders.items():
-            call(first)
-            for step in range(first + 1, first + 1 + steps):
-                start = time.perf_counter()
-                call(step)
-                times[name].append(time.perf_counter() - start)
+            if resting:
+                time.sleep(REST_S)
+            timer = getattr(call, "time_block", partial(time_block, call))
+            times[name] += timer(block * (steps + untimed), steps, untimed, clock)
     return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def time_block(call, first: int, steps: int, untimed: int, clock=time.perf_counter) -> list[float]:
+    seconds = []
+    for step in range(first, first + untimed + steps):
+        start = clock()
+        call(step)
+        seconds.append(clock() - start)
+    return seconds[untimed:]
 
 
 def copy_bandwidth() -> float:
@@ -56,12 +75,24 @@ def describe_machine(*peers: str) -> str:
     """The hardware and the versions, to print above the results."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    cpu = {name.strip(): value.strip() for name, _, value in (s.partition(":") for s in lines)}
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "numba", *peers))
     return (
-        f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores, "
+        f"{_processor(cpu)}, {os.cpu_count()} cores, "
         f"{torch.get_num_threads()} threads; Python {platform.python_version()}, {versions}"
     )
+
+
+def _processor(cpu: Mapping[str, str]) -> str:
+    """A virtual machine's processor often has a name that does not tell its generation."""
+    if "cpu family" not in cpu:
+        return platform.machine()
+    family, wide = int(cpu["cpu family"]), "avx512f" in cpu["flags"].split()
+    facts = [f"family {family}, model {cpu['model']}", "AVX-512" if wide else "no AVX-512"]
+    if cpu["vendor_id"] == "AuthenticAMD" and family in _AMD_FAMILIES:
+        is_zen_4 = int(cpu["model"]) >> 4 in (1, 6, 7, 10)
+        facts.insert(0, "Zen 4" if family == 25 and is_zen_4 else _AMD_FAMILIES[family])
+    return f"{cpu['model name']} ({', '.join(facts)})"
 
 
 def cells(ours: float, theirs: float) -> list[str]:

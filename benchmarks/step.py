@@ -1,7 +1,7 @@
 """A training step against FBGEMM's static CPU tables, and against `nn.EmbeddingBag`."""
 
-import argparse
-import statistics
+from contextlib import ExitStack
+from itertools import product
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
@@ -13,9 +13,17 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 
 import keyrow as kr
 from benchmarks import harness, workloads
-from benchmarks.workloads import DISTRIBUTIONS, SHAPES, Keyrow, Shape
+from benchmarks.worker import Worker
+from benchmarks.workloads import DISTRIBUTIONS, MANY_FEATURES, SHAPES, Keyrow, Shape
 
 BATCHES = 66
+# Each section against FBGEMM: its title and its shapes.
+SECTIONS = {
+    "steps": ("Against FBGEMM", SHAPES),
+    "many": ("Many features, at batch 4,096", [MANY_FEATURES]),
+    "small": ("At batch 256", [*SHAPES, MANY_FEATURES]),
+    "forward": ("Forward only, without gradients", SHAPES),
+}
 
 
 class Fbgemm:
@@ -46,19 +54,16 @@ class Fbgemm:
         return out
 
 
-def compare(ours, theirs, shape: Shape, distribution: str, check=True, forward_only=False):
-    """Both sides' median seconds, and the batches."""
+def compare(sides: dict, shape: Shape, distribution: str, forward_only=False):
+    """Each side's median seconds, and the batches."""
     numbers = workloads.draw(shape, distribution, BATCHES)
-    ours.prepare(numbers), theirs.prepare(numbers)
-    if check:
-        workloads.check_same(ours, theirs)
-    sides = {"ours": ours, "theirs": theirs}
+    for side in sides.values():
+        side.prepare(numbers)
+    calls = {name: side.forward if forward_only else side for name, side in sides.items()}
     with torch.set_grad_enabled(not forward_only):
-        times = harness.alternate(
-            {k: v.forward if forward_only else v for k, v in sides.items()},
-            blocks=18 if isinstance(theirs, Fbgemm) else 6,
-        )
-    return times["ours"], times["theirs"], numbers
+        workloads.check_same(*calls.values())
+        times = harness.alternate(calls, blocks=18 if isinstance(sides["theirs"], Fbgemm) else 6)
+    return times, numbers
 
 
 def least_traffic(shape: Shape, numbers: torch.Tensor) -> int:
@@ -69,65 +74,68 @@ def least_traffic(shape: Shape, numbers: torch.Tensor) -> int:
     return distinct * 3 * (shape.width * 4 + 64) + numbers[0].numel() * 8 + dense
 
 
-def report(title: str, results: dict, extra: dict | None = None) -> None:
-    print(f"\n{title}\n")
-    header = ["Shape", "Ids", "keyrow ms", "Peer ms", "Ratio", *["Of bandwidth"] * bool(extra)]
-    rows = [
-        [*case, *harness.cells(*times), extra[case]] if extra else [*case, *harness.cells(*times)]
-        for case, times in results.items()
-    ]
-    harness.print_table(header, rows)
-    ratios = [theirs / ours for ours, theirs in results.values()]
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
-
-
-def against_fbgemm() -> None:
+def against_fbgemm(sections: list[str], options) -> None:
     bandwidth = 2 * harness.copy_bandwidth()  # a copy reads and writes
-    steps, shares, small, serving = {}, {}, {}, {}
-    for shape in SHAPES:
-        ours, theirs = Keyrow(shape), Fbgemm(shape)
-        for distribution in DISTRIBUTIONS:
-            case = shape.name, distribution
-            *steps[case], numbers = compare(ours, theirs, shape, distribution)
-            shares[case] = f"{least_traffic(shape, numbers) / steps[case][0] / bandwidth:.0%}"
-            small[case] = compare(ours, theirs, shape._replace(batch=256), distribution)[:2]
-            serving[case] = compare(ours, theirs, shape, distribution, False, True)[:2]
-        del ours, theirs
-    report(f"Against FBGEMM. Memory moves {bandwidth / 1e9:.0f} GB/s in a copy.", steps, shares)
-    report("At batch 256", small)
-    report("Forward only, without gradients", serving)
+    results, shares = {name: {} for name in sections}, {}
+    for whole in *SHAPES, MANY_FEATURES:
+        wanted = [name for name in sections if whole in SECTIONS[name][1]]
+        for shape in workloads.chosen([whole] if wanted else [], options):
+            with ExitStack() as stack:
+                sides = {"ours": Keyrow(shape), "theirs": Fbgemm(shape)}
+                if options.baseline:
+                    old = Worker("benchmarks.workloads:Keyrow", shape, checkout=options.baseline)
+                    sides["baseline"] = stack.enter_context(old)
+                for distribution, name in product(DISTRIBUTIONS, wanted):
+                    sized = shape._replace(batch=256) if name == "small" else shape
+                    times, numbers = compare(sides, sized, distribution, name == "forward")
+                    results[name][case := (shape.name, distribution)] = times
+                    if name == "steps":
+                        share = least_traffic(shape, numbers) / times["ours"] / bandwidth
+                        shares[case] = f"{share:.0%}"
+                del sides
+    print(f"Memory moves {bandwidth / 1e9:.0f} GB/s in a copy.")
+    for name in sections:
+        workloads.report(SECTIONS[name][0], results[name], shares if name == "steps" else None)
 
 
 def against_others(title: str, shapes, make_ours, make_theirs) -> None:
     results = {}
     for shape in shapes:
-        ours, theirs = make_ours(shape), make_theirs(shape)
+        sides = {"ours": make_ours(shape), "theirs": make_theirs(shape)}
         for distribution in DISTRIBUTIONS:
-            results[shape.name, distribution] = compare(ours, theirs, shape, distribution)[:2]
-        del ours, theirs
-    report(title, results)
+            results[shape.name, distribution] = compare(sides, shape, distribution)[0]
+        del sides
+    workloads.report(title, results)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--large", action="store_true", help="10,000,000 rows a table; takes 16 GB")
+    parser = workloads.parser(__doc__)
+    names = [*SECTIONS, "torch"]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument(
+        "--large", action="store_true", help="10,000,000 rows a table; takes 16 GB, without 0.1"
+    )
+    options = parser.parse_args()
     print(harness.describe_machine("fbgemm-gpu-cpu"))
-    if parser.parse_args().large:
+    if options.large:
         # Fewer tables, so that both sides fit in memory together. At width 128, FBGEMM's update
         # differs from plain PyTorch's once a table has over 2**23 rows, so that shape stays below.
         sizes = (2, 10_000_000), (8, 10_000_000), (1, 8_000_000)
         shapes = [
             s._replace(tables=n, rows=rows) for s, (n, rows) in zip(SHAPES, sizes, strict=True)
         ]
+        shapes = workloads.chosen(shapes, options)
         against_others("Against FBGEMM, with large tables", shapes, Keyrow, Fbgemm)
         return
-    against_fbgemm()
-    against_others(
-        "Against nn.EmbeddingBag, both with Adagrad",
-        SHAPES,
-        lambda shape: Keyrow(shape, kr.optim.Adagrad),
-        workloads.EmbeddingBags,
-    )
+    if sections := [name for name in SECTIONS if name in options.only]:
+        against_fbgemm(sections, options)
+    if "torch" in options.only:
+        against_others(
+            "Against nn.EmbeddingBag, both with Adagrad",
+            workloads.chosen(SHAPES, options),
+            lambda shape: Keyrow(shape, kr.optim.Adagrad),
+            workloads.EmbeddingBags,
+        )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """The shapes of a training step, their batches, and keyrow's side of every step benchmark."""
 
+import argparse
+import statistics
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +29,7 @@ SHAPES = [
     Shape("click log", 26, 16, 1, 4096),
     Shape("long bags", 2, 128, 100, 1024),
 ]
+MANY_FEATURES = Shape("200 features", 200, 16, 1, 4096, 50_000)
 DISTRIBUTIONS = ["Zipf", "uniform"]
 
 
@@ -58,6 +62,14 @@ def gradient_for(shape: Shape) -> torch.Tensor:
     return torch.randn(shape.batch, shape.tables * shape.width, generator=generator)
 
 
+def batches_of(numbers: torch.Tensor, bag: int) -> list[dict]:
+    offsets = torch.arange(0, numbers.shape[2] + 1, bag)
+    return [
+        {str(n): kr.Ragged(ids, offsets) if bag > 1 else ids for n, ids in enumerate(own)}
+        for own in id_of(numbers)
+    ]
+
+
 class Keyrow:
     """Full tables behind the public API. Bags are `Ragged`, as a loader gives them."""
 
@@ -72,15 +84,9 @@ class Keyrow:
         self.optimizer, self.shape = optimizer(self.model, lr=LR), shape
 
     def prepare(self, numbers: torch.Tensor) -> None:
-        offsets = torch.arange(0, numbers.shape[2] + 1, self.shape.bag)
-        self.gradient = gradient_for(self.shape)[: len(offsets) - 1].to(self.tables[0].device)
-        self.batches = [
-            {
-                str(n): kr.Ragged(ids, offsets) if self.shape.bag > 1 else ids
-                for n, ids in enumerate(own)
-            }
-            for own in id_of(numbers)
-        ]
+        size = numbers.shape[2] // self.shape.bag
+        self.gradient = gradient_for(self.shape)[:size].to(self.tables[0].device)
+        self.batches = batches_of(numbers, self.shape.bag)
 
     def forward(self, step: int) -> torch.Tensor:
         return self.model(self.batches[step % len(self.batches)]).concat()
@@ -123,11 +129,48 @@ class EmbeddingBags:
         return out
 
 
-def check_same(ours, theirs) -> None:
+def check_same(ours, *others) -> None:
     """Three steps on one batch: the later outputs show that the updates agree too.
 
     Adagrad's first step is the sign of a sum, which rounding decides for a few numbers.
     """
     for _ in range(3):
-        wrong = ~torch.isclose(ours(0).detach(), theirs(0).detach(), rtol=1e-3, atol=1e-2)
-        assert wrong.float().mean() < 1e-3, "the two sides differ"
+        own = ours(0).detach()
+        for theirs in others:
+            wrong = ~torch.isclose(own, theirs(0).detach(), rtol=1e-3, atol=1e-2)
+            assert wrong.float().mean() < 1e-3, "the two sides differ"
+
+
+def parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="a checkout of 0.1, to time")
+    names = [shape.name for shape in (*SHAPES, MANY_FEATURES)]
+    parser.add_argument("--shapes", nargs="+", choices=names, default=names)
+    parser.add_argument("--rows", type=int, help="fewer rows a table, to try the benchmark out")
+    return parser
+
+
+def chosen(shapes, options: argparse.Namespace) -> list[Shape]:
+    return [s._replace(rows=options.rows or s.rows) for s in shapes if s.name in options.shapes]
+
+
+def report(title: str, results: dict, shares: dict | None = None, case: str = "Ids") -> None:
+    """`results` has for each case the seconds of "ours", "theirs" and perhaps "baseline"."""
+    if not results:
+        return
+    columns = {"theirs": ["Peer ms", "Ratio"], "baseline": ["0.1 ms", "Ratio to 0.1"]}
+    others = [side for side in columns if all(side in times for times in results.values())]
+    header = ["Shape", case, "keyrow ms", *(name for side in others for name in columns[side])]
+    rows = []
+    for name, times in results.items():
+        row = [*name, f"{times['ours'] * 1e3:.3f}"]
+        for side in others:
+            row += [f"{times[side] * 1e3:.3f}", f"{times[side] / times['ours']:.2f}"]
+        rows.append([*row, shares[name]] if shares else row)
+    print(f"\n{title}\n")
+    harness.print_table([*header, "Of bandwidth"] if shares else header, rows)
+    print()
+    for side in others:
+        ratios = [times[side] / times["ours"] for times in results.values()]
+        mean = statistics.geometric_mean(ratios)
+        print(f"{columns[side][1]}: geometric mean {mean:.2f}, least {min(ratios):.2f}")
