@@ -6,6 +6,7 @@ import json
 import math
 import re
 import tempfile
+import types
 from collections import Counter, OrderedDict, UserDict
 from collections.abc import Mapping
 from pathlib import Path
@@ -278,3 +279,12 @@ def test_half_of_extra_state_is_refused(tmp_path, half):
     module = type("Half", (nn.Module,), {half: lambda *_: 1})()
     with pytest.raises(kr.KeyrowError, match="'part' has only one of"):
         kr.save(tmp_path, nn.ModuleDict({"part": module}))
+
+
+def test_state_that_cannot_be_deep_copied_or_that_leaves_weights_out(tmp_path):
+    model = Holder()
+    model.box = [types.MappingProxyType({"norm": model.weight.norm()})]
+    model.register_state_dict_post_hook(lambda _, state, *__: state.pop("weight") and None)
+    kr.save(tmp_path, model)
+    kr.load(tmp_path, model)
+    assert model.box == [{"norm": 1}]

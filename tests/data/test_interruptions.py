@@ -71,3 +71,18 @@ def test_a_forked_child_carries_on_with_its_parents_pass():
     child.join(60)
     child.kill()
     assert (child.exitcode, len(list(batches))) == (2 + 3 + 4 + 5, 2)
+
+
+def test_a_second_thread_on_one_iterator_is_refused_and_takes_no_batch():
+    source, refusals = table_of({n: n for n in range(6)}), []
+    batches = iter(new_loader(joins=[kr.Join(source, on="x", name="row")]))
+
+    def read(ids):  # in the loader's thread, while the first caller waits
+        if not refusals:
+            with pytest.raises(kr.KeyrowError, match="each thread its own"):
+                refusals.append(True), next(batches)
+        return kr.Table.read(source, ids)
+
+    source.read = read
+    assert torch.cat([batch["x"] for batch in batches]).tolist() == list(range(6))
+    assert refusals

@@ -37,6 +37,7 @@ def test_a_new_part_serves_every_feature_that_shared_the_old(emb, replace):
     replace(emb, "source_user", new)
     replace(emb, "transform_user", nn.LeakyReLU(0.5))
     for each in copy.deepcopy(emb), emb:
+        assert each._features["user"].source is each.source_user
         assert each(BATCH).concat().tolist() == [[3, 3], [-2, -2]]
     assert emb.features["a.friend"].source is new
     gc.collect()

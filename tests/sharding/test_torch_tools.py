@@ -63,18 +63,23 @@ def test_dcp_keeps_every_shard_and_they_load_on_any_number_of_ranks(tmp_path, si
 
 def load_own_shard(states, spelling):
     own = states[dist.get_rank()]
-    if spelling == "0.1":
+    if spelling == "mixed":  # as torch.distributed.checkpoint.load leaves the plain names
+        own = own | {key: value for key, value in states[0].items() if "shard_" not in key}
+    if spelling == "plain":
         own = {key: own[key] for key in own if "shard_" not in key}
     return len(second_half(own))
 
 
 def test_a_lone_shard_loads_only_in_its_own_place(tmp_path):
     states = ranks.run(2, save_with_dcp, tmp_path)
-    for spelling in "today", "0.1":
+    for spelling in "whole", "mixed", "plain":
         assert sum(ranks.run(2, load_own_shard, states, spelling)) == 21
     for strict in True, False:
         with pytest.raises(kr.KeyrowError, match=r"source_user.*rank 0 of 2.*keyrow\.save"):
             new_model().load_state_dict(states[0], strict=strict)
+    plain = {name: states[0][name] for name in states[0] if "shard_" not in name}
+    with pytest.raises(kr.KeyrowError, match="rank 0 of 2"):
+        new_model().load_state_dict(plain)
     for error in ranks.outcomes(3, second_half, states[1]):
         assert "only some shards" in str(error)
 

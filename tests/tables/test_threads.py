@@ -150,3 +150,26 @@ def test_readers_do_not_starve_a_writer():
         is_done = finishes(lambda: [table(torch.tensor([key])) for key in range(50)])
         stop.set()
     assert (is_done, [reader.result() for reader in readers]) == (True, [None] * 4)
+
+
+def test_the_export_of_a_frozen_table_does_not_delay_the_training_beside_it(tmp_path):
+    frozen, trained = table_of({1: 1}).requires_grad_(False), kr.Table(1)
+    emb = kr.Embeddings({"a": kr.Feature(frozen), "b": kr.Feature(trained, column="a")})
+    optimizer = kr.optim.SGD(emb)
+    with stuck_on_the_disk(lambda: frozen.export(tmp_path)):
+        assert finishes(lambda: (emb({"a": IDS}).concat().sum().backward(), optimizer.step()))
+
+
+def test_no_table_changes_once_a_save_has_noted_the_rest_of_the_job(tmp_path):
+    table, writers = table_of({1: 1}), []
+
+    def write_meanwhile(*_):
+        writers.append(threading.Thread(target=table.write, args=([2], [[2.0]])))
+        writers[0].start()
+        until(is_waiting)
+
+    with table.register_state_dict_post_hook(write_meanwhile):
+        kr.save(tmp_path, table)
+    writers[0].join()
+    kr.load(tmp_path, table)
+    assert contents(table) == {1: [1]}

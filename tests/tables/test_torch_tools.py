@@ -1,9 +1,9 @@
 """Tools of torch that see only parameters work on tables, or are refused."""
 
 import copy
+import multiprocessing
 import pickle
 from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
 
 import pytest
 import torch
@@ -32,6 +32,8 @@ def test_averaging_is_refused_for_tables_that_train_and_both_ways_out_work():
         whole.update_parameters(model)
         head.update_parameters(model[1])
     assert whole(IDS).item() == head(model[0](IDS)).item() == 2
+    with pytest.raises(kr.KeyrowError, match="AveragedModel cannot average"):
+        pickle.loads(pickle.dumps(whole)).update_parameters(model.requires_grad_())
 
 
 @pytest.mark.parametrize("keep_on_host", [False, True])
@@ -69,11 +71,9 @@ def test_only_a_copy_that_shares_memory_is_read_only():
         pickle.loads(ForkingPickler.dumps(table)).remove(IDS)
 
 
-def test_a_model_that_0_1_pickled_opens_and_trains_on():
-    """Two features share a table, whose id 1 has had one Adagrad step with a gradient of 2."""
-    fixture = Path(__file__).parents[1] / "fixtures/model-v1.pt"
-    emb, optimizer = torch.load(fixture, weights_only=False)
-    emb.transform_b = nn.Identity()
-    emb({"a": IDS, "b": torch.tensor([2])}).concat().sum().backward()
-    optimizer.step()
-    assert contents(emb.source_a) == {1: [pytest.approx(-(5**-0.5))], 2: [6]}
+def test_a_spawned_process_gets_a_table_that_it_may_only_read():
+    context, table = multiprocessing.get_context("spawn"), table_of({1: 1})
+    children = [context.Process(target=use, args=[IDS]) for use in (table.read, table.remove)]
+    for child in children:
+        child.start()
+    assert [child.join() or child.exitcode for child in children] == [0, 1]
