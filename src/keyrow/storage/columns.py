@@ -1,5 +1,6 @@
 """An array with a row for each slot, which grows without copying."""
 
+import contextlib
 import mmap
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
@@ -85,6 +86,12 @@ class Column:
             memory = map_zeros(2 * size)
             memory[: len(self._memory)] = self._memory
         self._adopt(memory)
+
+    def discard(self, start: int, stop: int) -> None:
+        """Give the whole pages of these rows back to the system, which may zero them."""
+        with contextlib.suppress(OSError):  # locked memory cannot be given back
+            size = (stop - start) * self.row_bytes
+            self._memory.madvise(mmap.MADV_DONTNEED, start * self.row_bytes, size)
 
     def view(self, count: int) -> torch.Tensor:
         """The first `count` rows in place. Drop the view before the column grows."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from keyrow.buffers import address_of
+from keyrow.buffers import HUGE_PAGE, address_of
 from keyrow.errors import InvalidValueError
 from keyrow.kernels.cpu import index as kernels
 from keyrow.kernels.cpu.compiler import Job
@@ -17,6 +17,10 @@ FIND_GRAIN = 2048
 # Shares of the lanes in use: at which the index grows, and just after. Fuller is slower, since
 # more ids miss their home bucket; at the lower one an id costs 37 bytes.
 _FULLEST, _EMPTIEST = 0.6, 0.35
+# Old buckets that move for each id added. At this pace the last are 0.7 full when their turn comes.
+_PACE = 2
+# The fewest buckets that are worth a launch, and how many are given back at a time.
+_SHORTEST_MOVE, _DISCARDED_AT_ONCE = 1024, HUGE_PAGE // (8 * kernels.BUCKET_WORDS)
 
 
 def buckets_for(count: int, load: float = _FULLEST) -> int:
@@ -43,7 +47,7 @@ class Index:
 
     @property
     def nbytes(self) -> int:
-        return self.bucket_count * self.buckets.row_bytes + 8 * self.extent + 4 * self.free_count
+        return self.bucket_count * self._buckets.row_bytes + 8 * self.extent + 4 * self.free_count
 
     def find(self, ids: np.ndarray) -> np.ndarray:
         """Each id's slot, or -1."""
@@ -83,23 +87,25 @@ class Index:
         return self.extent + max(0, added - self.free_count)
 
     def reserve(self, added: int) -> None:
-        """Make room for `added` more ids."""
+        """Make room for `added` more ids, in time proportional to them.
+
+        Every insertion needs a call of its own, since these calls drive the index's growth.
+        """
         if len(self) + added > MAX_ROWS:
             raise InvalidValueError(
                 f"a table holds at most {MAX_ROWS:,} rows on a rank; set a capacity, or shard it"
             )
         self.id_of_slot.reserve(self.extent_after(added))
-        self.reserve_buckets(added)
+        if buckets_for(len(self) + added) > self.bucket_count:
+            self._move(self.bucket_count)  # only a call this large can find a move unfinished
+            self.reserve_buckets(added)
+        self._move(max(_PACE * added, _SHORTEST_MOVE))
 
     def reserve_buckets(self, added: int) -> None:
-        """The slow part of `reserve`. It fills new buckets, and leaves the old ones as they are."""
-        size = len(self)
-        if buckets_for(size + added) > self.bucket_count:
-            count = max(buckets_for(size, _EMPTIEST), buckets_for(size + added, 0.45))
-            buckets = _empty_buckets(count)
-            if size:
-                kernels.rehash(self.bucket_count, self.buckets.address, buckets.address, count)
-            self._adopt(buckets, count)
+        """Start a move to more buckets, unless one is under way. This writes to no bucket."""
+        if self._old is None:
+            count = max(buckets_for(len(self), _EMPTIEST), buckets_for(len(self) + added, 0.45))
+            self._adopt(_empty_buckets(count), count, old=self._buckets if len(self) else None)
 
     def rebuild(self, extent: int, free: np.ndarray) -> bool:
         """Start over from a filled `id_of_slot` and a free stack; false if an id repeats."""
@@ -111,12 +117,48 @@ class Index:
         self._adopt(_empty_buckets(count), count)
         used = self.used_slots()
         ids = self.ids_at(used) if len(free) else self.id_of_slot.flat(extent)
-        return not kernels.assign(len(used), self.buckets.address, self.bucket_count, ids, used)
+        return not kernels.assign(len(used), self._buckets.address, self.bucket_count, ids, used)
 
-    def _adopt(self, buckets: Column, count: int) -> None:
-        self.buckets, self.bucket_count = buckets, count
-        self._directory = kernels.directory_of(buckets.address, count)
-        # Where `kernels.find` finds the index, until it grows.
+    def insert_job(self, ids: np.ndarray, slots: np.ndarray, added: np.ndarray) -> Job:
+        """The job for `kernels.insert` that adds at most as many ids as `added` can list."""
+        return (
+            *(len(ids), max(len(ids), 1), self.address, address_of(ids), address_of(slots)),
+            *(self.id_of_slot.address, self._free.address, self.free_count, self.extent),
+            *(len(added), address_of(added)),
+        )
+
+    def erase_job(self, slots: np.ndarray) -> Job:
+        """The job for `kernels.erase`, after making room on the free stack."""
+        self._free.reserve(self.free_count + len(slots))
+        return (
+            *(len(slots), max(len(slots), 1), self.address, self.id_of_slot.address),
+            *(address_of(slots), self._free.address + 4 * self.free_count),
+        )
+
+    def _move(self, most: int) -> None:
+        """If a move is under way, take it up to `most` buckets further."""
+        if self._old is None:
+            return
+        # The kernel itself advances the boundary, so no failure can part it from the buckets.
+        old_count, boundary = self._directory[kernels.OLD_COUNT :].tolist()
+        moved = min(most, old_count - boundary)
+        wrapped = kernels.move(moved, self.address)
+        if boundary + moved == old_count:
+            self._adopt(self._buckets, self.bucket_count)
+            return
+        # Each page goes back only once, since ids may later wrap around into it.
+        start = max(boundary // _DISCARDED_AT_ONCE, -(-wrapped // _DISCARDED_AT_ONCE))
+        if start < (stop := (boundary + moved) // _DISCARDED_AT_ONCE):
+            self._old.discard(start * _DISCARDED_AT_ONCE, stop * _DISCARDED_AT_ONCE)
+
+    def _adopt(self, buckets: Column, count: int, old: Column | None = None) -> None:
+        self._directory: np.ndarray = (
+            kernels.directory_of(buckets.address, count)
+            if old is None
+            else kernels.directory_of_move(self._directory, buckets.address, count)
+        )
+        self._buckets, self.bucket_count, self._old = buckets, count, old
+        # Where kernels find the index, until it next changes.
         self.address = address_of(self._directory)
 
 
@@ -131,12 +173,8 @@ def insert_all(requests: Sequence[tuple[Index, np.ndarray, np.ndarray, int]]) ->
     """
     added = [np.empty(limit, np.int32) for *_, limit in requests]
     jobs = [
-        (
-            *(len(ids), max(len(ids), 1), index.buckets.address, index.bucket_count),
-            *(address_of(ids), address_of(slots), index.id_of_slot.address),
-            *(index._free.address, index.free_count, index.extent, limit, address_of(room)),
-        )
-        for (index, ids, slots, limit), room in zip(requests, added, strict=True)
+        index.insert_job(ids, slots, room)
+        for (index, ids, slots, _), room in zip(requests, added, strict=True)
     ]
     counts = kernels.insert.launch(jobs)
     for (index, *_), count in zip(requests, counts, strict=True):
@@ -147,19 +185,10 @@ def insert_all(requests: Sequence[tuple[Index, np.ndarray, np.ndarray, int]]) ->
 
 def erase_all(requests: Sequence[tuple[Index, np.ndarray]]) -> list[np.ndarray]:
     """For each `(index, slots)`, free the slots; give those that were in use."""
-    jobs = []
-    for index, slots in requests:
-        index._free.reserve(index.free_count + len(slots))
-        jobs.append(
-            (
-                *(len(slots), max(len(slots), 1), index.buckets.address, index.bucket_count),
-                *(index.id_of_slot.address, address_of(slots)),
-                index._free.address + 4 * index.free_count,
-            )
-        )
+    jobs = [index.erase_job(slots) for index, slots in requests]
     erased = []
     for (index, _), count in zip(requests, kernels.erase.launch(jobs), strict=True):
         index.free_count += count
         index.has_freed |= count > 0
-        erased.append(index._free.flat(index.free_count)[index.free_count - count :].copy())
+        erased.append(index.free_slots(index.free_count - count))
     return erased

@@ -4,6 +4,10 @@ A bucket holds five int64 ids, their five int32 slots plus one (0 is an empty la
 count of the ids that had to pass it by because it was full. So all zeros is an empty index, no id
 is reserved, a lookup is one cache miss and one vector compare, and removal leaves no tombstone.
 Lanes fill from the left. Mapped tables store this layout.
+
+An index grows by moving its ids to new buckets, a few at a time. A boundary sweeps the old buckets:
+an id whose home there lies below it is in the new ones. Homes keep their order, so the new buckets
+fill from the start as the old ones fall out of use.
 """
 
 import numpy as np
@@ -18,6 +22,9 @@ LANES = 5
 BUCKET_WORDS = 8
 # Slots below zero read as "no row". `insert` gives a row to MISSING ones and leaves others be.
 MISSING, DECLINED = -1, -2
+
+# The words of a directory. Without a move, no old home reaches the boundary.
+_BUCKETS, _COUNT, _OLD_BUCKETS, OLD_COUNT, BOUNDARY = range(5)
 
 _PASSED_BY = LANES
 _LOOKAHEAD = 24
@@ -73,9 +80,35 @@ def _put(buckets: Int64s, bucket_count: int, bucket: int, key: int, slot: int) -
         bucket = _next(bucket, bucket_count)
 
 
+@inline
+def _home(directory: Int64s, key: int) -> tuple[Int64s, int, int]:
+    """The buckets in which `key` belongs, their number, and its home among them."""
+    # Arithmetic, since a branch would be a toss of a coin in the middle of a move.
+    is_old = home_of(key, directory[OLD_COUNT]) >= directory[BOUNDARY]
+    part = advance(directory, _OLD_BUCKETS * is_old)
+    return pointer_to(part[_BUCKETS], np.int64), part[_COUNT], home_of(key, part[_COUNT])
+
+
+@inline
+def _prefetch_home(directory: Int64s, key: int) -> None:
+    buckets, _, home = _home(directory, key)
+    prefetch(buckets, home * BUCKET_WORDS)
+
+
+@inline
+def _slot_of(buckets: Int64s, bucket_count: int, home: int, key: int) -> int:
+    bucket, lane = _locate(buckets, bucket_count, home, key)
+    return _slots_in(buckets, bucket)[lane] - 1 if lane >= 0 else MISSING
+
+
 def directory_of(buckets: int, bucket_count: int) -> np.ndarray:
-    """The words by which `find` knows an index, here one whose buckets lie at one address."""
-    return np.array([buckets, bucket_count], np.int64)
+    """The words by which kernels know an index, here one whose buckets lie at one address."""
+    return np.array([buckets, bucket_count, 0, 0, 1], np.int64)
+
+
+def directory_of_move(old: np.ndarray, buckets: int, bucket_count: int) -> np.ndarray:
+    """The directory of an index at rest, as it starts to move to empty buckets."""
+    return np.array([buckets, bucket_count, old[_BUCKETS], old[_COUNT], 0], np.int64)
 
 
 @brief_kernel
@@ -87,7 +120,9 @@ def find(start: int, stop: int, directory: Int64s, ids: Int64s, slots: Int32s) -
 @inline
 def find_slots(directory: Int64s, ids: Int64s, slots: Int32s, start: int, stop: int) -> int:
     """`find`, for other kernels."""
-    buckets, bucket_count = pointer_to(directory[0], np.int64), directory[1]
+    if directory[OLD_COUNT]:
+        return _find_during_move(directory, ids, slots, start, stop)
+    buckets, bucket_count = pointer_to(directory[_BUCKETS], np.int64), directory[_COUNT]
     for i in range(start, stop):  # a loop of its own, so that the hashing is vectorised
         slots[i] = home_of(ids[i], bucket_count)
     for i in range(start, min(start + _LOOKAHEAD, stop)):
@@ -104,12 +139,22 @@ def find_slots(directory: Int64s, ids: Int64s, slots: Int32s, start: int, stop: 
     return missing
 
 
+@inline
+def _find_during_move(directory: Int64s, ids: Int64s, slots: Int32s, start: int, stop: int) -> int:
+    missing = 0
+    for i in range(start, stop):
+        _prefetch_home(directory, ids[min(i + _LOOKAHEAD, stop - 1)])
+        buckets, bucket_count, home = _home(directory, ids[i])
+        slots[i] = _slot_of(buckets, bucket_count, home, ids[i])
+        missing += slots[i] == MISSING
+    return missing
+
+
 @brief_kernel
 def insert(
     start: int,
     stop: int,
-    buckets: Int64s,
-    bucket_count: int,
+    directory: Int64s,
     ids: Int64s,
     slots: Int32s,
     id_of_slot: Int64s,
@@ -127,14 +172,12 @@ def insert(
     for i in range(start, stop):
         ahead = min(i + _LOOKAHEAD, stop - 1)
         if slots[ahead] == MISSING:
-            prefetch(buckets, home_of(ids[ahead], bucket_count) * BUCKET_WORDS)
+            _prefetch_home(directory, ids[ahead])
         if slots[i] != MISSING:
             continue
-        home = home_of(ids[i], bucket_count)
-        bucket, lane = _locate(buckets, bucket_count, home, ids[i])
-        if lane >= 0:
-            slots[i] = _slots_in(buckets, bucket)[lane] - 1
-        elif count < limit:
+        buckets, bucket_count, home = _home(directory, ids[i])
+        slots[i] = _slot_of(buckets, bucket_count, home, ids[i])
+        if slots[i] == MISSING and count < limit:
             reused = free_count - 1 - count
             slot = np.int64(free[reused]) if reused >= 0 else unused - 1 - reused
             if reused >= _LOOKAHEAD:
@@ -148,22 +191,15 @@ def insert(
 
 @brief_kernel
 def erase(
-    start: int,
-    stop: int,
-    buckets: Int64s,
-    bucket_count: int,
-    id_of_slot: Int64s,
-    slots: Int32s,
-    erased: Int32s,
+    start: int, stop: int, directory: Int64s, id_of_slot: Int64s, slots: Int32s, erased: Int32s
 ) -> int:
     """Drop the ids in `slots`, skipping slots that hold none; list and count those dropped."""
     count = 0
     for i in range(start, stop):
         prefetch(id_of_slot, slots[min(i + 2 * _LOOKAHEAD, stop - 1)])
-        ahead = id_of_slot[slots[min(i + _LOOKAHEAD, stop - 1)]]
-        prefetch(buckets, home_of(ahead, bucket_count) * BUCKET_WORDS)
+        _prefetch_home(directory, id_of_slot[slots[min(i + _LOOKAHEAD, stop - 1)]])
         key = id_of_slot[slots[i]]
-        passed = home_of(key, bucket_count)
+        buckets, bucket_count, passed = _home(directory, key)
         bucket, lane = _locate(buckets, bucket_count, passed, key)
         lane_ids, lane_slots = _ids_in(buckets, bucket), _slots_in(buckets, bucket)
         if lane < 0 or lane_slots[lane] != slots[i] + 1:
@@ -179,14 +215,31 @@ def erase(
     return count
 
 
-@kernel
-def rehash(start: int, stop: int, old: Int64s, buckets: Int64s, bucket_count: int) -> None:
-    """Copy buckets into an empty index. Homes keep their order, so both are walked in sequence."""
-    for bucket in range(start, stop):
+@brief_kernel
+def move(start: int, stop: int, directory: Int64s) -> int:
+    """Move the boundary on by the range's length, in one piece. The old buckets are only read.
+
+    Gives how many old buckets, from the first, may hold ids that wrapped around from the last.
+    """
+    buckets, bucket_count = pointer_to(directory[_BUCKETS], np.int64), directory[_COUNT]
+    old, old_count = pointer_to(directory[_OLD_BUCKETS], np.int64), directory[OLD_COUNT]
+    first = bucket = directory[BOUNDARY]
+    boundary = first + stop - start
+    for walked in range(1, old_count + 1):
         lane_ids, lane_slots = _ids_in(old, bucket), _slots_in(old, bucket)
         for lane in range(_filled_lanes(lane_slots)):
             key = lane_ids[lane]
-            _put(buckets, bucket_count, home_of(key, bucket_count), key, lane_slots[lane] - 1)
+            if first <= home_of(key, old_count) < boundary:
+                _put(buckets, bucket_count, home_of(key, bucket_count), key, lane_slots[lane] - 1)
+        if first + walked >= boundary and lane_slots[_PASSED_BY] == 0:
+            break
+        bucket = _next(bucket, old_count)
+    directory[BOUNDARY] = boundary
+
+    wrapped, bucket = 0, old_count - 1
+    while wrapped < old_count and _slots_in(old, bucket)[_PASSED_BY]:
+        wrapped, bucket = wrapped + 1, wrapped
+    return wrapped
 
 
 @kernel
