@@ -1,5 +1,6 @@
-"""Tables that run for a long time: the cost of eviction, memory, and checkpoints."""
+"""Tables that run for a long time: pauses, the cost of eviction, memory, and checkpoints."""
 
+import argparse
 import os
 import shutil
 import statistics
@@ -71,6 +72,32 @@ def grown(width, **limits):
     return table
 
 
+def lookup_times(rows: int, batch: int) -> list[float]:
+    """Seconds of each lookup in training mode, while new ids grow a table to `rows`."""
+    table, times = kr.Table(16), []
+    optimizer = kr.optim.RowwiseAdagrad(table)
+    for ids in id_of(torch.arange(rows)).split(batch):
+        start = time.perf_counter()
+        found = table(ids)
+        times.append(time.perf_counter() - start)
+        found.backward(found.detach())
+        optimizer.step()
+    assert len(table) == rows
+    return times
+
+
+def pauses() -> None:
+    results = []
+    for batch in 4096, 81_920:
+        lookup_times(4 * batch, batch)  # compiles the kernels
+        times = lookup_times(10 * MILLION, batch)
+        figures = max(times), statistics.median(times), sum(times)
+        results.append([f"{batch:,}", *(f"{seconds * 1e3:.2f}" for seconds in figures)])
+    print("Lookups while a table of width 16 grows to 10,000,000 rows\n")
+    harness.print_table(["New ids a lookup", "Longest ms", "Median ms", "All ms"], results)
+    print()
+
+
 def checkpoints(table: kr.Table, folder: Path) -> None:
     state, times, memory = table.state_dict(), {}, {}
 
@@ -126,14 +153,29 @@ def checkpoints(table: kr.Table, folder: Path) -> None:
     )
 
 
-def main() -> None:
-    print(harness.describe_machine(), "\n")
-    endless_stream()
+def memory() -> None:
+    grown(16)
     grown(16, capacity=10 * MILLION, ttl_steps=1000)
+
+
+def saving() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         checkpoints(grown(64), Path(scratch))
     print()
+
+
+def eviction() -> None:
     harness.print_table(["Shape", "Growing ms", "LRU ms", "LFU ms"], list(eviction_cost()))
+
+
+def main() -> None:
+    sections = {each.__name__: each for each in (endless_stream, pauses, memory, saving, eviction)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=sections, help="run one section")
+    only = parser.parse_args().only
+    print(harness.describe_machine(), "\n")
+    for section in [sections[only]] if only else sections.values():
+        section()
 
 
 if __name__ == "__main__":
