@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -58,6 +59,33 @@ def test_infinities_nan_and_ties_match_torch(backend, name, width):
     assert_same_as_torch(scatter(name), (src[ordered], index[ordered], 8), backend)
 
 
+@pytest.mark.parametrize("name", ["logsumexp", "softmax"])
+@pytest.mark.parametrize(("width", "size"), [(1, 3), (21, 3), (1, 60_000)])
+def test_extreme_values_match_torch_in_any_order(name, width, size):
+    """Each group has three values, one in each third of the rows, and masked rows between."""
+    extremes = [-INF, torch.finfo().min, -1e30, 0, 0.5, 3, torch.finfo().max, INF, math.nan]
+    triples = torch.tensor(list(itertools.product(extremes, repeat=3))).T
+    src = torch.cat([triples, torch.full((3, size), -INF)], 1).view(-1, 1).repeat(1, width)
+    index = (torch.arange(len(src) // 3) % triples.shape[1]).repeat(3)
+    groups = [src[index == group] for group in range(triples.shape[1])]
+    out = scatter(name)(src, index, len(groups))
+    for group, own in enumerate(groups):
+        if name == "logsumexp":
+            torch.testing.assert_close(out[group], own.logsumexp(0), equal_nan=True)
+        else:
+            expected = torch.zeros_like(own) if own.isneginf().all() else own.softmax(0)
+            torch.testing.assert_close(out[index == group], expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [1, 17])
+def test_logsumexp_is_exact_for_lone_values_and_precise_for_a_rising_series(width):
+    lone = torch.randn(100, width) * torch.logspace(-20, 20, 100)[:, None]
+    assert kr.ops.scatter_logsumexp(lone, torch.arange(100), 100).equal(lone)
+    rising = torch.arange(20_000.0)[:, None].repeat(1, width) / 2**12
+    out = kr.ops.scatter_logsumexp(rising, torch.zeros(20_000, dtype=torch.int64), 1)
+    torch.testing.assert_close(out[0].double(), rising.double().logsumexp(0), rtol=0, atol=1e-5)
+
+
 def test_masked_groups_have_no_gradient(backend):
     src = torch.tensor([-INF, -INF, -INF, 2], device=backend.device, requires_grad=True)
     index = torch.tensor([0, 0, 1, 1], device=backend.device)
@@ -82,8 +110,9 @@ def test_the_fast_exponential_is_accurate_over_its_whole_range():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_bits_do_not_depend_on_the_threads(set_threads, name):
-    src, index = torch.randn(20_000, 24, requires_grad=True), (torch.rand(20_000) ** 3 * 500).long()
+@pytest.mark.parametrize("shape", [(20_000, 24), (300_001,)])
+def test_bits_do_not_depend_on_the_threads(set_threads, name, shape):
+    src, index = torch.randn(shape, requires_grad=True), (torch.rand(shape[0]) ** 3 * 500).long()
 
     def run(threads):
         set_threads(threads)

@@ -122,18 +122,26 @@ def _scatter(
             _sizes(index, count) == 0, 0
         ), best[None]
     shift, totals = kept = matrices(2)
-    top = None if _is_finite(reduce("max", shift, -math.inf)) else shift.clone()
-    if top is not None:
-        shift.masked_fill_(top == -math.inf, 0)
-    reduce("sum_exp", totals, 0, second=shift)
-    if top is not None:
-        totals.masked_fill_(top == -math.inf, 1)
+    if engine == "cpu":
+        groups.exp_sums(rows, shift, totals)
+    else:
+        reduce("max", shift, torch.finfo(rows.dtype).min)
+        reduce("sum_exp", totals, 0, second=shift)
     if reduction == "logsumexp":
         out = torch.log(totals, out=matrices(1)).add_(shift)
-        return out if top is None else torch.where(top.isinf(), top, out), kept
+        if not _is_finite(out):
+            if shift.isposinf().any():  # a total of NaN does not tell whether a row was NaN
+                out.masked_fill_(reduce("max", matrices(1), -math.inf).isposinf(), math.inf)
+            _mend(shift, totals)
+        return out, kept
     out = runner.empty(len(rows), rows.shape[1], rows.dtype, rows.device)
-    groups.run("exp", rows=rows, first=totals.reciprocal_(), second=shift, out=out)
+    groups.run("exp", rows=rows, first=_mend(shift, totals).reciprocal_(), second=shift, out=out)
     return out, rows.new_empty(0)
+
+
+def _mend(shift: Tensor, totals: Tensor) -> Tensor:
+    """Make totals fit to divide by: 1 where there is no term, and NaN where one is infinite."""
+    return totals.clamp_(min=1).masked_fill_(shift.isposinf(), math.nan)
 
 
 def _is_finite(values: Tensor) -> bool:
@@ -166,7 +174,9 @@ def _scatter_backward(
         unclaimed = gradient.masked_fill(kept[0] == -math.inf, 0)
         groups.run("claim", rows=rows, first=unclaimed, second=kept[0], out=out)
     elif reduction == "logsumexp":
-        groups.run("exp", rows=rows, first=gradient / kept[1], second=kept[0], out=out)
+        factors = runner.empty(*gradient.shape, gradient.dtype, gradient.device)
+        torch.div(gradient, kept[1], out=factors)
+        groups.run("exp", rows=rows, first=factors, second=kept[0], out=out)
     else:
         means = gradient.new_zeros(count, gradient.shape[1])
         groups.run("dot", rows=rows, others=gradient, first=means)

@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyrow.kernels.cpu import scatter, threads
+from keyrow.buffers import Buffers
+from keyrow.kernels.cpu import exp_sums, scatter, threads
 
 _NAMES = {torch.float32: "float32", torch.float64: "float64"}
 # Numbers in a piece of work: worth a thread's while, and small enough to even out the threads.
 _PIECE = 1 << 16
 _MOST_PARTS = 16
+
+_partials = Buffers(keep=2)
 
 
 class Groups:
@@ -46,13 +49,28 @@ class Groups:
         elif width:
             scatter.wide(step, dtype)(size, size, width, *operands, grain=piece)
 
+    def exp_sums(self, rows: Tensor, shift: Tensor, totals: Tensor) -> None:
+        """Fill `shift` and `totals` as `kernels.cpu.exp_sums` describes."""
+        size, count, dtype = len(self._index), self._count, _NAMES[rows.dtype]
+        if rows.shape[1] != 1 or not size:
+            shift.fill_(torch.finfo(rows.dtype).min)
+            self.run("sum_exp", rows=rows, first=totals.zero_(), second=shift)
+            return
+        pieces = self._pieces()
+        pairs, piece = _partials.tensor((pieces, count, 2), rows.dtype), -(-size // pieces)
+        exp_sums.narrow(dtype)(size, piece, count, self._index, rows, pairs, grain=piece)
+        exp_sums.merge(dtype)(count, pieces, count, pairs, shift, totals, grain=_PIECE // 4)
+
+    def _pieces(self) -> int:
+        """How many pieces of narrow rows reduce apart. That depends on sizes alone."""
+        affordable = min(len(self._index) // max(8 * self._count, _PIECE), _MOST_PARTS)
+        return 1 << max(affordable.bit_length() - 1, 0)
+
     def _reduce_narrow(
         self, step: str, rows: Any, others: Any, first: Tensor, second: Any, out: Any
     ) -> None:
-        """Pieces reduce apart, and are then merged. Their number depends on sizes alone."""
         size, count = len(self._index), self._count
-        affordable = 1 if step == "claim" else min(size // max(8 * count, _PIECE), _MOST_PARTS)
-        pieces = 1 << max(affordable.bit_length() - 1, 0)
+        pieces = 1 if step == "claim" else self._pieces()
         partial, piece = first.expand(pieces, -1, -1).contiguous(), max(-(-size // pieces), 1)
         operands = self._index, rows, others, partial, second, out
         scatter.narrow(step, _NAMES[first.dtype])(size, piece, count, *operands, grain=piece)

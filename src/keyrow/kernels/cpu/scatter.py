@@ -14,11 +14,23 @@ import numpy as np
 from numba import types
 
 from keyrow.kernels.cpu.compiler import Kernel, inline, kernel
-from keyrow.kernels.cpu.pointers import Floats, Int64s, address_of, advance, on_stack, pointer_to
-from keyrow.kernels.cpu.rows import prefetch_row
-from keyrow.kernels.cpu.simd import Span, decay, if_beats, load, multiply_add, span_at, store, tiled
+from keyrow.kernels.cpu.exp_sums import add_row
+from keyrow.kernels.cpu.pointers import Floats, Int64s, address_of, advance, on_stack
+from keyrow.kernels.cpu.simd import (
+    Span,
+    decay,
+    if_beats,
+    load,
+    multiply_add,
+    prefetch_span,
+    span_at,
+    store,
+    tiled,
+)
 
-_BLOCK, _LOOKAHEAD = 1024, 12
+_BLOCK = 1024
+# How far ahead rows are prefetched: in bytes, and at most in rows.
+_BYTES_AHEAD, _ROWS_AHEAD = 3072, 12
 
 
 def _sum(span: Span, row: Floats, _: Floats, first: Floats, __: Floats, ___: Floats) -> None:
@@ -28,10 +40,6 @@ def _sum(span: Span, row: Floats, _: Floats, first: Floats, __: Floats, ___: Flo
 def _max(span: Span, row: Floats, _: Floats, first: Floats, __: Floats, ___: Floats) -> None:
     new, best = load(row, span), load(first, span)
     store(first, span, if_beats(new, best, new, best))
-
-
-def _sum_exp(span: Span, row: Floats, _: Floats, first: Floats, shift: Floats, __: Floats) -> None:
-    store(first, span, load(first, span) + decay(load(row, span) - load(shift, span)))
 
 
 def _dot(span: Span, row: Floats, other: Floats, first: Floats, _: Floats, __: Floats) -> None:
@@ -57,19 +65,17 @@ def _centre(span: Span, row: Floats, other: Floats, mean: Floats, _: Floats, out
 
 
 # These change their group, so a group belongs to one thread.
-REDUCING = {"sum": _sum, "max": _max, "sum_exp": _sum_exp, "dot": _dot, "claim": _claim}
+REDUCING = {"sum": _sum, "max": _max, "sum_exp": add_row, "dot": _dot, "claim": _claim}
 SPREADING = {"copy": _copy, "exp": _exp, "centre": _centre}
 
 
-@tiled(16, 1)
-def _decay(span: Span, values: Floats) -> None:
-    store(values, span, decay(load(values, span)))
+_exp_block = tiled(16, 1)(_exp)
 
 
 @inline
-def _prefetch(rows: Floats, number: int, row_bytes: int) -> None:
-    if address_of(rows):
-        prefetch_row(pointer_to(address_of(rows) + number * row_bytes, np.uint8), row_bytes)
+def _prefetch(span: Span, matrix: Floats, start: int) -> None:
+    if address_of(matrix):
+        prefetch_span(advance(matrix, start), span)
 
 
 @cache
@@ -81,7 +87,7 @@ def narrow(step_name: str, dtype: str) -> Kernel:
     """
     Reals: Any = types.CPointer(getattr(types, dtype))
     step, real = inline((REDUCING | SPREADING)[step_name]), getattr(np, dtype)
-    in_blocks, reducing = step_name in ("exp", "sum_exp"), step_name in REDUCING
+    in_blocks = step_name == "exp"
 
     def narrow(
         start: int,
@@ -95,18 +101,14 @@ def narrow(step_name: str, dtype: str) -> Kernel:
         seconds: Reals,
         out: Reals,
     ) -> None:
-        firsts, powers = advance(firsts, start // piece * stride), on_stack(_BLOCK, real)
+        firsts = advance(firsts, start // piece * stride)
         if in_blocks:
+            factors, shifts = on_stack(_BLOCK, real), on_stack(_BLOCK, real)
             for block in range(start, stop, _BLOCK):
                 size, groups = min(_BLOCK, stop - block), advance(index, block)
                 for i in range(size):
-                    powers[i] = rows[block + i] - seconds[groups[i]]
-                _decay(size, powers)
-                for i in range(size):
-                    if reducing:
-                        firsts[groups[i]] += powers[i]
-                    else:
-                        out[block + i] = powers[i] * firsts[groups[i]]
+                    factors[i], shifts[i] = firsts[groups[i]], seconds[groups[i]]
+                _exp_block(size, advance(rows, block), others, factors, shifts, advance(out, block))
         else:
             for i in range(start, stop):
                 first, second = advance(firsts, index[i]), advance(seconds, index[i])
@@ -120,8 +122,19 @@ def narrow(step_name: str, dtype: str) -> Kernel:
 def wide(step_name: str, dtype: str) -> Kernel:
     """The kernel for any width. Its range is groups for a reducing step, and else rows."""
     Reals: Any = types.CPointer(getattr(types, dtype))
-    step = tiled(16, 4, 1)((REDUCING | SPREADING)[step_name])
+    step = inline((REDUCING | SPREADING)[step_name])
     by_group, itemsize = step_name in REDUCING, np.dtype(dtype).itemsize
+
+    @tiled(16, 4, 1)
+    def run(span: Span, matrices: Any, at: int, group: int, next_at: int, next_group: int) -> None:
+        rows, others, firsts, seconds, out = matrices
+        # A tile at a time, since a whole row's prefetches fill the queue and stall the arithmetic.
+        _prefetch(span, rows, next_at)
+        _prefetch(span, others, next_at)
+        _prefetch(span, firsts, next_group)
+        _prefetch(span, seconds, next_group)
+        first, second = advance(firsts, group), advance(seconds, group)
+        step(span, advance(rows, at), advance(others, at), first, second, advance(out, at))
 
     def wide(
         start: int,
@@ -135,7 +148,8 @@ def wide(step_name: str, dtype: str) -> Kernel:
         seconds: Reals,
         out: Reals,
     ) -> None:
-        own, row_bytes = on_stack(_BLOCK, np.int64), width * itemsize
+        own, matrices = on_stack(_BLOCK, np.int64), (rows, others, firsts, seconds, out)
+        lookahead = min(_BYTES_AHEAD // (width * itemsize) + 1, _ROWS_AHEAD)
         begin, end = (0, count) if by_group else (start, stop)
         for block in range(begin, end, _BLOCK):
             kept = 0
@@ -143,14 +157,8 @@ def wide(step_name: str, dtype: str) -> Kernel:
                 own[kept] = i
                 kept += (start <= index[i]) & (index[i] < stop) | (not by_group)
             for position in range(kept):
-                ahead = own[min(position + _LOOKAHEAD, kept - 1)]
-                if by_group:
-                    _prefetch(rows, ahead, row_bytes)
-                    _prefetch(others, ahead, row_bytes)
-                _prefetch(firsts, index[ahead], row_bytes)
-                _prefetch(seconds, index[ahead], row_bytes)
-                at, group = own[position] * width, index[own[position]] * width
-                first, second = advance(firsts, group), advance(seconds, group)
-                step(width, advance(rows, at), advance(others, at), first, second, advance(out, at))
+                row, ahead = own[position], own[min(position + lookahead, kept - 1)]
+                at, group = row * width, index[row] * width
+                run(width, matrices, at, group, ahead * width, index[ahead] * width)
 
     return kernel(wide, f"{step_name}_{dtype}")

@@ -204,6 +204,10 @@ def _emit_if_beats(builder: Any, _: Vector, new: Any, best: Any, then: Any, othe
     return builder.select(beats, then, otherwise)
 
 
+def _emit_if_above(builder: Any, _: Vector, value: Any, bar: Any, then: Any, otherwise: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", value, bar), then, otherwise)
+
+
 def _emit_decay(builder: Any, vector: Vector, x: Any) -> Any:
     kind, suffix = x.type, _suffix(vector)
     if vector.dtype.bitwidth == 64:
@@ -229,13 +233,15 @@ def _emit_decay(builder: Any, vector: Vector, x: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", x, every(-87.5)), every(0), result)
 
 
-# decay(x) is e**x for x ≤ 0, within 2 units in the last place; float32 gives 0 for denormals.
+# decay(x) is e**x for x ≤ 1, within 2 units in the last place; float32 gives 0 for denormals.
 decay = _lanewise(_emit_decay, 1)
 sqrt = _llvm_function("sqrt", 1)
 # multiply_add(a, b, c) is a * b + c, fused where the CPU can.
 multiply_add = _llvm_function("fmuladd", 3)
 # if_beats(new, best, then, otherwise) picks `then` where `new` is a new maximum. NaN beats all.
 if_beats = _lanewise(_emit_if_beats, 4)
+# if_above(value, bar, then, otherwise) is much cheaper, and picks `otherwise` for any NaN.
+if_above = _lanewise(_emit_if_above, 4)
 
 
 @intrinsic
