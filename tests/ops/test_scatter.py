@@ -156,6 +156,27 @@ def test_bad_input_is_named(backend_name, src, index, size, message):
         kr.ops.scatter_max(src, index, size, backend=backend_name)
 
 
+@pytest.mark.parametrize("name", ["logsumexp", "softmax"])
+@pytest.mark.parametrize("width", [0, 1, 5])
+@pytest.mark.parametrize("bad", [-1, 7, 2**40, 2**63 - 1, -(2**63)])
+def test_one_bad_group_among_many_is_named(name, width, bad):
+    index = torch.randint(7, (200_000,))
+    index[150_001] = bad
+    with pytest.raises(kr.KeyrowError, match=rf"index\[150001\] is {bad},"):
+        scatter(name)(torch.ones(len(index), width), index, 7)
+    with pytest.raises(kr.KeyrowError, match=r"out of the range \[0, 0\)"):
+        scatter(name)(torch.ones(len(index), width), index, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [48, 56, 57])
+def test_large_outputs_are_the_same_bits(monkeypatch, dtype, width):
+    src, index = torch.randn(3000, width, dtype=dtype), torch.randint(50, (3000,))
+    expected = kr.ops.scatter_softmax(src, index, 50)
+    monkeypatch.setattr("keyrow.pooling.cpu_groups._LARGE", 0)
+    assert kr.ops.scatter_softmax(src, index, 50).equal(expected)
+
+
 def test_back_ends_by_name(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     arguments = torch.ones(1), torch.tensor([0]), 1

@@ -98,7 +98,9 @@ def _scatter(
 ) -> tuple[Tensor, Tensor]:
     """The result, and what backward needs of each group."""
     rows, index = rows.contiguous(), index.long().contiguous()
-    checks.check_range(index, count, "index")
+    in_one_pass = engine == "cpu" and reduction in ("logsumexp", "softmax")
+    if not in_one_pass:
+        checks.check_range(index, count, "index")
     runner = engine_named(engine)
     groups = runner.Groups(index, count)
 
@@ -122,11 +124,11 @@ def _scatter(
             _sizes(index, count) == 0, 0
         ), best[None]
     shift, totals = kept = matrices(2)
-    if engine == "cpu":
-        groups.exp_sums(rows, shift, totals)
-    else:
+    if not in_one_pass:
         reduce("max", shift, torch.finfo(rows.dtype).min)
         reduce("sum_exp", totals, 0, second=shift)
+    elif not groups.exp_sums(rows, shift, totals):
+        checks.check_range(index, count, "index")
     if reduction == "logsumexp":
         out = torch.log(totals, out=matrices(1)).add_(shift)
         if not _is_finite(out):

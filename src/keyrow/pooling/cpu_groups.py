@@ -8,11 +8,14 @@ from torch import Tensor
 
 from keyrow.buffers import Buffers
 from keyrow.kernels.cpu import exp_sums, scatter, threads
+from keyrow.kernels.cpu.pointers import CACHE_LINE
 
 _NAMES = {torch.float32: "float32", torch.float64: "float64"}
 # Numbers in a piece of work: worth a thread's while, and small enough to even out the threads.
 _PIECE = 1 << 16
 _MOST_PARTS = 16
+# An output of so many bytes would not stay in the caches anyway.
+_LARGE = 32 << 20
 
 _partials = Buffers(keep=2)
 
@@ -35,6 +38,9 @@ class Groups:
     ) -> None:
         """Apply a step of `kernels.cpu.scatter` to every row. Matrices are contiguous."""
         size, width, dtype = len(self._index), first.shape[1], _NAMES[first.dtype]
+        if width == 1 and step == "exp" and second is not None:
+            # In pairs, a group is one cache miss. This interleaves faster than `stack`.
+            first = torch.view_as_real(torch.complex(first, second))
         operands = self._index, rows, others, first, second, out
         piece, reducing = _PIECE // max(width, 1) + 1, step in scatter.REDUCING
         if width == 1 and reducing:
@@ -47,19 +53,25 @@ class Groups:
             grain = -(-self._count // parts)
             scatter.wide(step, dtype)(self._count, size, width, *operands, grain=grain)
         elif width:
+            if step == "exp" and out is not None and _is_large_and_aligned(out):
+                step = "exp_large"
             scatter.wide(step, dtype)(size, size, width, *operands, grain=piece)
 
-    def exp_sums(self, rows: Tensor, shift: Tensor, totals: Tensor) -> None:
-        """Fill `shift` and `totals` as `kernels.cpu.exp_sums` describes."""
+    def exp_sums(self, rows: Tensor, shift: Tensor, totals: Tensor) -> bool:
+        """Fill `shift` and `totals` as `kernels.cpu.exp_sums` describes.
+
+        This alone is safe for any index, and gives true if it has seen that all of it is in range.
+        """
         size, count, dtype = len(self._index), self._count, _NAMES[rows.dtype]
         if rows.shape[1] != 1 or not size:
             shift.fill_(torch.finfo(rows.dtype).min)
             self.run("sum_exp", rows=rows, first=totals.zero_(), second=shift)
-            return
+            return False
         pieces = self._pieces()
         pairs, piece = _partials.tensor((pieces, count, 2), rows.dtype), -(-size // pieces)
-        exp_sums.narrow(dtype)(size, piece, count, self._index, rows, pairs, grain=piece)
+        refused = exp_sums.narrow(dtype)(size, piece, count, self._index, rows, pairs, grain=piece)
         exp_sums.merge(dtype)(count, pieces, count, pairs, shift, totals, grain=_PIECE // 4)
+        return not refused
 
     def _pieces(self) -> int:
         """How many pieces of narrow rows reduce apart. That depends on sizes alone."""
@@ -76,3 +88,8 @@ class Groups:
         scatter.narrow(step, _NAMES[first.dtype])(size, piece, count, *operands, grain=piece)
         if pieces > 1:  # `first` came as the reduction's neutral value
             first.copy_(reduce(torch.maximum if step == "max" else torch.add, partial))
+
+
+def _is_large_and_aligned(matrix: Tensor) -> bool:
+    row_bytes = matrix.shape[1] * matrix.element_size()
+    return matrix.nbytes >= _LARGE and matrix.data_ptr() % CACHE_LINE == row_bytes % CACHE_LINE == 0

@@ -27,7 +27,8 @@ def _weigh(value: Any, shift: Any) -> tuple[Any, Any, Any]:
     """The new shift, and under it the factor for the old total and the value's own term."""
     gap = value - shift
     power = decay(if_above(gap, _MARGIN, shift - value, gap))
-    raised = if_above(gap, _MARGIN, value, shift)
+    # Without the + 0, storing this would compile to a masked store, which is slow on some CPUs.
+    raised = if_above(gap, _MARGIN, value, shift + 0)
     return raised, if_above(gap, _MARGIN, power, 1), if_above(gap, _MARGIN, 1, power)
 
 
@@ -54,13 +55,16 @@ def _merge(span: Span, shifts: Floats, totals: Floats, shift: Floats, total: Flo
 
 @cache
 def narrow(dtype: str) -> Kernel:
-    """For rows of one number. Each piece fills its own `count` pairs of shift and total."""
+    """For rows of one number. Each piece fills its own `count` pairs of shift and total.
+
+    A piece stops, and gives 1, at a group that is out of range.
+    """
     Reals: Any = types.CPointer(getattr(types, dtype))
     real, lowest = getattr(np, dtype), np.finfo(dtype).min
 
     def narrow_exp_sums(
         start: int, stop: int, piece: int, count: int, index: Int64s, rows: Reals, pairs: Reals
-    ) -> None:
+    ) -> int:
         pairs, both = advance(pairs, start // piece * 2 * count), span_at(0, 2)
         for group in range(count):
             pairs[2 * group], pairs[2 * group + 1] = lowest, 0
@@ -71,7 +75,11 @@ def narrow(dtype: str) -> Kernel:
         margins[0], margins[1] = _MARGIN, np.nan
         for block in range(start, stop, _BLOCK):
             size, groups = min(_BLOCK, stop - block), advance(index, block)
-            values = advance(rows, block)
+            values, signs = advance(rows, block), 0
+            for i in range(size):
+                signs |= groups[i] | (count - 1 - groups[i])
+            if signs < 0:
+                return 1
             for i in range(size):
                 pair = advance(pairs, 2 * groups[i])
                 old, value, shifts[i] = load(pair, both), values[i], pair[0]
@@ -80,6 +88,7 @@ def narrow(dtype: str) -> Kernel:
             for i in range(size):
                 at = 2 * groups[i] + 1
                 pairs[at] = pairs[at] * factors[i] + terms[i]
+        return 0
 
     return kernel(narrow_exp_sums, dtype)
 

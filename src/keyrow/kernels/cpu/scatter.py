@@ -22,9 +22,10 @@ from keyrow.kernels.cpu.simd import (
     if_beats,
     load,
     multiply_add,
-    prefetch_span,
+    prefetch_tile,
     span_at,
     store,
+    store_past_caches,
     tiled,
 )
 
@@ -60,13 +61,19 @@ def _exp(span: Span, row: Floats, _: Floats, factor: Floats, shift: Floats, out:
     store(out, span, decay(load(row, span) - load(shift, span)) * load(factor, span))
 
 
+def _exp_large(
+    span: Span, row: Floats, _: Floats, factor: Floats, shift: Floats, out: Floats
+) -> None:
+    store_past_caches(out, span, decay(load(row, span) - load(shift, span)) * load(factor, span))
+
+
 def _centre(span: Span, row: Floats, other: Floats, mean: Floats, _: Floats, out: Floats) -> None:
     store(out, span, load(row, span) * (load(other, span) - load(mean, span)))
 
 
 # These change their group, so a group belongs to one thread.
 REDUCING = {"sum": _sum, "max": _max, "sum_exp": add_row, "dot": _dot, "claim": _claim}
-SPREADING = {"copy": _copy, "exp": _exp, "centre": _centre}
+SPREADING = {"copy": _copy, "exp": _exp, "exp_large": _exp_large, "centre": _centre}
 
 
 _exp_block = tiled(16, 1)(_exp)
@@ -75,15 +82,15 @@ _exp_block = tiled(16, 1)(_exp)
 @inline
 def _prefetch(span: Span, matrix: Floats, start: int) -> None:
     if address_of(matrix):
-        prefetch_span(advance(matrix, start), span)
+        prefetch_tile(advance(matrix, start), span)
 
 
 @cache
 def narrow(step_name: str, dtype: str) -> Kernel:
     """The kernel for rows of one number. Its range is rows.
 
-    Piece n of a reducing step has `firsts` of its own, `n * stride` further on. Exponentials are
-    taken a block at a time, so that they fill a vector.
+    Piece n of a reducing step has `firsts` of its own, `n * stride` further on. "exp" goes a
+    block at a time, to fill a vector, and finds each group's first and second paired in `firsts`.
     """
     Reals: Any = types.CPointer(getattr(types, dtype))
     step, real = inline((REDUCING | SPREADING)[step_name]), getattr(np, dtype)
@@ -107,7 +114,7 @@ def narrow(step_name: str, dtype: str) -> Kernel:
             for block in range(start, stop, _BLOCK):
                 size, groups = min(_BLOCK, stop - block), advance(index, block)
                 for i in range(size):
-                    factors[i], shifts[i] = firsts[groups[i]], seconds[groups[i]]
+                    factors[i], shifts[i] = firsts[2 * groups[i]], firsts[2 * groups[i] + 1]
                 _exp_block(size, advance(rows, block), others, factors, shifts, advance(out, block))
         else:
             for i in range(start, stop):
@@ -125,7 +132,7 @@ def wide(step_name: str, dtype: str) -> Kernel:
     step = inline((REDUCING | SPREADING)[step_name])
     by_group, itemsize = step_name in REDUCING, np.dtype(dtype).itemsize
 
-    @tiled(16, 4, 1)
+    @tiled(32, 16, 4, 1)
     def run(span: Span, matrices: Any, at: int, group: int, next_at: int, next_group: int) -> None:
         rows, others, firsts, seconds, out = matrices
         # A tile at a time, since a whole row's prefetches fill the queue and stall the arithmetic.

@@ -130,6 +130,23 @@ def store(_: Any, row: Any, span: Any, value: Any) -> Any:
 
 
 @intrinsic
+def store_past_caches(_: Any, row: Any, span: Any, vector: Any) -> Any:
+    """`store`, without first reading the lines that it fills. The row must start a cache line.
+
+    Other threads are sure to see it only after an atomic operation, such as ends every piece.
+    """
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        address = _vector_address(context, builder, vector, args[0], args[1])
+        fills_lines = span.lanes * row.dtype.bitwidth % (8 * CACHE_LINE) == 0
+        stored = builder.store(args[2], address, align=CACHE_LINE if fills_lines else 1)
+        if fills_lines:
+            stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+    return types.void(row, span, vector), emit
+
+
+@intrinsic
 def filled(_: Any, row: Any, span: Any, value: Any) -> Any:
     """A vector like `load(row, span)` with `value` in every lane. The row is not read."""
     vector = Vector(row.dtype, span.lanes)
@@ -155,17 +172,24 @@ def widen(_: Any, stored: Any, scale: Any) -> Any:
     return result(stored, types.float32), emit
 
 
-@intrinsic
-def prefetch_span(_: Any, row: Any, span: Any) -> Any:
-    """Prefetch the span's columns of a row, with the line into which they may straddle."""
-    step = CACHE_LINE * 8 // row.dtype.bitwidth
+def _prefetcher(straddling: bool) -> Any:
+    @intrinsic
+    def prefetch(_: Any, row: Any, span: Any) -> Any:
+        lanes = {*range(0, span.lanes, CACHE_LINE * 8 // row.dtype.bitwidth)}
 
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        first = builder.gep(args[0], [args[1]])
-        for lane in sorted({*range(0, span.lanes, step), span.lanes - 1}):
-            emit_prefetch(builder, builder.gep(first, [I64(lane)]))
+        def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+            first = builder.gep(args[0], [args[1]])
+            for lane in sorted(lanes | {span.lanes - 1} if straddling else lanes):
+                emit_prefetch(builder, builder.gep(first, [I64(lane)]))
 
-    return types.void(row, span), emit
+        return types.void(row, span), emit
+
+    return prefetch
+
+
+# prefetch_span(row, span) prefetches the span's columns, with the line into which they may
+# straddle. prefetch_tile leaves that line to the next span.
+prefetch_span, prefetch_tile = _prefetcher(straddling=True), _prefetcher(straddling=False)
 
 
 def _lanewise(emit_operation: Callable[..., Any], arity: int) -> Any:
