@@ -141,13 +141,26 @@ def find_slots(directory: Int64s, ids: Int64s, slots: Int32s, start: int, stop: 
 
 @inline
 def _find_during_move(directory: Int64s, ids: Int64s, slots: Int32s, start: int, stop: int) -> int:
+    bucket_count, old_count, boundary = directory[_COUNT], directory[OLD_COUNT], directory[BOUNDARY]
+    for i in range(start, stop):
+        old_home, home = home_of(ids[i], old_count), home_of(ids[i], bucket_count)
+        slots[i] = ~old_home if old_home >= boundary else home
     missing = 0
     for i in range(start, stop):
-        _prefetch_home(directory, ids[min(i + _LOOKAHEAD, stop - 1)])
-        buckets, bucket_count, home = _home(directory, ids[i])
+        buckets, _, home = _unpack_home(directory, slots[min(i + _LOOKAHEAD, stop - 1)])
+        prefetch(buckets, home * BUCKET_WORDS)
+        buckets, bucket_count, home = _unpack_home(directory, slots[i])
         slots[i] = _slot_of(buckets, bucket_count, home, ids[i])
         missing += slots[i] == MISSING
     return missing
+
+
+@inline
+def _unpack_home(directory: Int64s, packed: int) -> tuple[Int64s, int, np.int64]:
+    """Like `_home`, from a home whose bits are inverted if it is an old one."""
+    sign = np.int64(packed) >> 63
+    part = advance(directory, _OLD_BUCKETS & sign)
+    return pointer_to(part[_BUCKETS], np.int64), part[_COUNT], packed ^ sign
 
 
 @brief_kernel
