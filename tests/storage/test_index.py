@@ -1,6 +1,5 @@
 """The index against a dict, above all while its ids move to new buckets."""
 
-import copy
 import mmap
 
 import numpy as np
@@ -130,13 +129,3 @@ def test_a_rebuild_in_the_middle_of_a_move_starts_over():
     for size in range(100, 600, 50):
         index.insert(np.arange(size))
         assert_holds_its_slots(index)
-
-
-def test_a_copy_can_reserve_buckets_while_the_original_is_searched():
-    at_rest = Index()
-    at_rest.insert(np.arange(3000))
-    for index in at_rest, in_a_move():
-        (grown := copy.copy(index)).reserve_buckets(50_000)
-        assert_holds_its_slots(index)
-        grown.insert(np.arange(50_000))
-        assert_holds_its_slots(grown)

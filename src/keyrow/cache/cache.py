@@ -104,7 +104,7 @@ class Cache:
     def invalidate(self, ids: Any) -> None:
         """Forget rows and absences, and discard answers for them that are on their way."""
         flat = id_tensor(ids).numpy()
-        with self._fetcher.locked_state(writing=True) as state:
+        with self._fetcher.locked_state() as state:
             state.invalidate(flat)
 
     def wait(self, timeout_s: float | None = None) -> None:

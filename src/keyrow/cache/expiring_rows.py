@@ -1,6 +1,5 @@
 """What a cache knows: rows, or absences, each until it expires or is evicted."""
 
-import copy
 import math
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from keyrow.kernels.cpu import rows as row_kernels
 from keyrow.kernels.cpu.freshness import find_wanted
 from keyrow.storage.columns import Column
-from keyrow.storage.index import FIND_GRAIN, buckets_for
+from keyrow.storage.index import FIND_GRAIN
 from keyrow.storage.rollback import all_or_nothing
 from keyrow.storage.storage import Placement, Storage, evict_all, place_all
 
@@ -53,17 +52,6 @@ class ExpiringRows:
     def gather(self, slots: np.ndarray) -> torch.Tensor:
         assert self._rows
         return self._rows.gather(slots)
-
-    def grow_index(self, added: int) -> None:
-        """Make room in the index. This excludes other writers, but lookups may run meanwhile.
-
-        A rehash takes milliseconds, so it fills a copy, which then takes the old index's place.
-        """
-        index = self._storage.index
-        if buckets_for(len(index) + added) > index.bucket_count:
-            grown = copy.copy(index)
-            grown.reserve_buckets(added)
-            self._storage.index = grown
 
     def put(self, ids: np.ndarray, now: float, rows: np.ndarray | None = None) -> None:
         """Add or renew distinct ids, evicting the least recently used."""

@@ -9,7 +9,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from keyrow import forking, signals
 from keyrow.cache.client import Answer, Client
@@ -42,8 +42,6 @@ class Fetcher:
 
     def _start_over(self) -> None:
         self._work, self._progress = (threading.Condition(self._lock) for _ in range(2))
-        # Taken before `_lock` to change rows. An index can then grow without stopping lookups.
-        self._writing = threading.Lock()
         self._workers: list[threading.Thread] = []
         self._busy: set[threading.Thread] = set()
         self._deadlines: dict[StoreRequest, float] = {}
@@ -56,17 +54,13 @@ class Fetcher:
         self._client.forget_connection()
 
     @contextmanager
-    def locked_state(
-        self, *, writing: bool = False, even_if_closed: bool = False
-    ) -> Iterator[CacheState]:
+    def locked_state(self, *, even_if_closed: bool = False) -> Iterator[CacheState]:
         """Lock the state, and afterwards start whatever has become due."""
-        with signals.deferred(), self._writing if writing else nullcontext(), self._lock:
+        with signals.deferred(), self._lock:
             if not even_if_closed:
                 self._check_open()
             yield self.state
             self._wake_worker()
-            if writing:
-                self._progress.notify_all()
 
     def await_read(self, read: PendingRead) -> None:
         """Wait until a read, which is among the pending ones, has all its answers."""
@@ -146,7 +140,7 @@ class Fetcher:
 
     def _resume(self, pause: object) -> None:
         # Held answers are filed here, since the next pause may begin before a worker wakes.
-        with self.locked_state(writing=True, even_if_closed=True) as state:
+        with self.locked_state(even_if_closed=True) as state:
             self._pauses.pop(pause, None)
             if not self._pauses and not self._closed:
                 state.file_held(time.monotonic())
@@ -183,13 +177,11 @@ class Fetcher:
         while request := self._await_request():
             started, cpu_s = time.monotonic(), time.thread_time()
             answer = self._client.ask(request.entries.ids, request.entries.keys)
-            with self._writing:
-                answer = self._make_room(answer)
-                with self._lock:
-                    self._busy.remove(threading.current_thread())
-                    if request in self._deadlines and not self._closed:
-                        self._settle(request, answer)
-                        self.state.pacer.note_work(started, time.thread_time() - cpu_s)
+            with self._lock:
+                self._busy.remove(threading.current_thread())
+                if request in self._deadlines and not self._closed:
+                    self._settle(request, answer)
+                    self.state.pacer.note_work(started, time.thread_time() - cpu_s)
 
     def _await_request(self) -> StoreRequest | None:
         with self._lock:
@@ -209,16 +201,12 @@ class Fetcher:
                 self._work.wait(min(*wake_at, *self._deadlines.values()) - now)
         return None
 
-    def _make_room(self, answer: Answer) -> Answer:
-        try:
-            self.state.make_room(answer)
-        except Exception as error:  # out of memory, which must not leave a read waiting for ever
-            return self._client.failure(len(answer.outcomes), store_error(self, error))
-        return answer
-
     def _settle(self, request: StoreRequest, answer: Answer) -> None:
         del self._deadlines[request]
-        self.state.settle(request, answer, time.monotonic(), paused=bool(self._pauses))
+        try:
+            self.state.settle(request, answer, time.monotonic(), paused=bool(self._pauses))
+        except Exception as error:  # no memory for the rows, which must not end the worker
+            self.state.count(self._client.failure(1, store_error(self, error)), time.monotonic())
         is_idle = not len(self.state.queue) or self._pauses
         # A read leaves here, since its caller may have been interrupted and never come back.
         reads = [each for each in self.state.reads if not each.is_over]

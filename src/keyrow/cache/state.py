@@ -107,16 +107,9 @@ class CacheState:
             self.pacer.note_request(request.entries.size, now)
         return request
 
-    def make_room(self, answer: Answer) -> None:
-        """Do the slow part of filing an answer, while lookups go on."""
-        if not answer.store_is_down:
-            filled = int(np.count_nonzero(answer.outcomes == FILLED))
-            self.rows.grow_index(filled)
-            self.absences.grow_index(len(answer.outcomes) - filled)
-
     def settle(self, request: StoreRequest, answer: Answer, now: float, paused: bool) -> None:
         """Take in an answer. Only `file_held` and this, for a store that is up, change rows."""
-        self._count(answer, now)
+        self.count(answer, now)
         entries, answer = _only(self.queue.land(request.entries), request.entries, answer)
         for read in self.reads:
             read.hear(entries.ids, answer, now)
@@ -152,7 +145,7 @@ class CacheState:
         head = self.queue.take()
         return StoreRequest(head) if head else None
 
-    def _count(self, answer: Answer, now: float) -> None:
+    def count(self, answer: Answer, now: float) -> None:
         if answer.store_is_down:
             self.pacer.note_failure(now)
         else:

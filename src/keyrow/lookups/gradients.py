@@ -60,6 +60,9 @@ def step(name: str, rules: Sequence[Rule]) -> None:
     tables = [table for rule in rules for table in rule.tables]
     trained = [table for table in tables if table.parameters[ANCHOR].requires_grad]
     with claims.changing(tables if len(trained) == len(tables) else _changing(tables, trained)):
+        # An index is slower in the middle of a move, which must end even if no new ids come.
+        for index in [table.storage.index for table in trained if table.storage.index.is_moving]:
+            index.reserve(0)
         new_columns: dict[Storage, dict[str, AnyColumn]] = {}
         work = [
             _updates(rule, own, new_columns) for rule in rules for own in _by_device(rule.tables)

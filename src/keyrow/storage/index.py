@@ -98,14 +98,9 @@ class Index:
         self.id_of_slot.reserve(self.extent_after(added))
         if buckets_for(len(self) + added) > self.bucket_count:
             self._move(self.bucket_count)  # only a call this large can find a move unfinished
-            self.reserve_buckets(added)
-        self._move(max(_PACE * added, _SHORTEST_MOVE))
-
-    def reserve_buckets(self, added: int) -> None:
-        """Start a move to more buckets, unless one is under way. This writes to no bucket."""
-        if self._old is None:
             count = max(buckets_for(len(self), _EMPTIEST), buckets_for(len(self) + added, 0.45))
             self._adopt(_empty_buckets(count), count, old=self._buckets if len(self) else None)
+        self._move(max(_PACE * added, _SHORTEST_MOVE))
 
     def rebuild(self, extent: int, free: np.ndarray) -> bool:
         """Start over from a filled `id_of_slot` and a free stack; false if an id repeats."""
@@ -158,6 +153,7 @@ class Index:
             else kernels.directory_of_move(self._directory, buckets.address, count)
         )
         self._buckets, self.bucket_count, self._old = buckets, count, old
+        self.is_moving = old is not None
         # Where kernels find the index, until it next changes.
         self.address = address_of(self._directory)
 
