@@ -176,7 +176,7 @@ def _scatter_backward(
         unclaimed = gradient.masked_fill(kept[0] == -math.inf, 0)
         groups.run("claim", rows=rows, first=unclaimed, second=kept[0], out=out)
     elif reduction == "logsumexp":
-        factors = runner.empty(*gradient.shape, gradient.dtype, gradient.device)
+        factors = runner.empty(count, gradient.shape[1], gradient.dtype, gradient.device)
         torch.div(gradient, kept[1], out=factors)
         groups.run("exp", rows=rows, first=factors, second=kept[0], out=out)
     else:
