@@ -1,7 +1,6 @@
 """The module that looks up and pools all features of a batch."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -16,7 +15,7 @@ from keyrow.errors import (
     MissingKeyError,
     UsageError,
 )
-from keyrow.lookups.feature import Feature
+from keyrow.lookups.feature import Feature, with_parts
 from keyrow.lookups.plans import Plans
 from keyrow.sources.source import Source
 
@@ -150,7 +149,7 @@ class Embeddings(nn.Module):
             parts["source"] = torch_private.uncompiled(parts["source"])
             is_same = all(part is getattr(feature, role) for role, part in parts.items())
             try:
-                features[name] = feature if is_same else replace(feature, **parts)
+                features[name] = feature if is_same else with_parts(feature, **parts)
             except KeyrowError as error:
                 raise type(error)(f"a part of feature {name!r} was replaced, but {error}") from None
         self._features, self._plans = features, Plans(features)

@@ -84,7 +84,7 @@ class Table(nn.Module):
         # Real parameters for the rows would be overwritten by DDP, and could not grow.
         self._anchor = nn.Parameter(torch.empty(0, dtype=torch.float32, device=device))
         waiting = (admit_after, max_waiting) if admit_after > 1 else None
-        self._state = TableState(
+        self._table_state = TableState(
             dim, initial, _checked_seed(seed), limits, waiting, self._parameters
         )
         self._plans: dict[str | None, Plans] = {}
@@ -92,25 +92,25 @@ class Table(nn.Module):
     @property
     def dim(self) -> int:
         """The width of a row."""
-        return self._state.dim
+        return self._table_state.dim
 
     @property
     def dtype(self) -> torch.dtype:
         """Always float32, whatever the module is cast to."""
-        return self._state.dtype
+        return self._table_state.dtype
 
     @property
     def device(self) -> torch.device:
         """Where the rows live."""
-        return self._state.device
+        return self._table_state.device
 
     @property
     def fall_back(self) -> bool:
         """Whether, outside training, an id that has no row reads the row of `init`."""
-        return self._state.initial.fall_back
+        return self._table_state.initial.fall_back
 
     def __len__(self) -> int:
-        return len(self._state.storage)
+        return len(self._table_state.storage)
 
     def __bool__(self) -> bool:
         """True even when empty, since code that walks a model asks `if module`."""
@@ -127,7 +127,7 @@ class Table(nn.Module):
 
         With `fall_back`, an id that only the source has is found too.
         """
-        return self._state.read(id_tensor(ids))
+        return self._table_state.read(id_tensor(ids))
 
     def write(self, ids: Tensor, rows: Tensor) -> None:
         """Set the rows of `ids`, adding the new ones whatever `admit_after` is.
@@ -136,15 +136,15 @@ class Table(nn.Module):
         full table evicts others to make room.
         """
         flat = id_tensor(ids).numpy()
-        self._state.write(flat, _checked_rows(rows, (len(flat), self.dim)))
+        self._table_state.write(flat, _checked_rows(rows, (len(flat), self.dim)))
 
     def remove(self, ids: Tensor) -> int:
         """Drop the rows of `ids` with their optimizer state, and count those that were there."""
-        return self._state.remove(id_tensor(ids).numpy())
+        return self._table_state.remove(id_tensor(ids).numpy())
 
     def ids(self) -> Tensor:
         """The ids that have a row, in no particular order, on the host."""
-        return torch.from_numpy(self._state.ids())
+        return torch.from_numpy(self._table_state.ids())
 
     def export(self, path: str | os.PathLike[str], *, dtype: Any = None) -> MappedTable:
         """Write the rows as a `MappedTable`, which can take this table's place for serving.
@@ -158,20 +158,22 @@ class Table(nn.Module):
                 "or write those rows to the table first",
                 stacklevel=2,
             )
-        with claims.freezing([self._state]):
+        with claims.freezing([self._table_state]):
             return MappedTable.create(path, self.ids(), self, dtype=dtype)
 
     def stats(self) -> dict[str, int]:
         """Counts: `rows`, `bytes` and `waiting` ids now; the others since the table was made."""
-        return self._state.stats()
+        return self._table_state.stats()
 
     def extra_repr(self) -> str:
-        return self._state.describe()
+        return self._table_state.describe()
 
     def _look_up(self, ids: Tensor | Ragged) -> Tensor | Ragged:
         pool = "sum" if isinstance(ids, Tensor) and not ids.is_nested else None
         if pool not in self._plans:
-            self._plans[pool] = Plans({"ids": Feature(self._state, pool=pool)}, {"ids": "ids"})
+            self._plans[pool] = Plans(
+                {"ids": Feature(self._table_state, pool=pool)}, {"ids": "ids"}
+            )
         plan = self._plans[pool].current(self.device, self.training)
         if not pool:
             return plan({"ids": ids}).features["ids"]
@@ -182,18 +184,18 @@ class Table(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         fn(probe := torch.empty(1, device="cpu"))
         if probe.is_shared():
-            self._state.sharing = probe
+            self._table_state.sharing = probe
         if self._keep_on_host:
             return self
         if (device := fn(torch.empty(0, device=self.device)).device) != self.device:
-            self._state.move_to(device)
+            self._table_state.move_to(device)
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         if not snapshot.left_out.get():
-            entries = state_dicts.entries_of(self._state)
+            entries = state_dicts.entries_of(self._table_state)
             destination.update({prefix + name: tensor for name, tensor in entries.items()})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *outcome: Any) -> None:
@@ -206,14 +208,16 @@ class Table(nn.Module):
             unexpected_keys.extend(prefix + key for key in own)
             return
         try:
-            state_dicts.load(self._state, own)
+            state_dicts.load(self._table_state, own)
         except KeyrowError as error:
             raise type(error)(f"cannot load {prefix.rstrip('.') or 'the table'}: {error}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        if (own := self._state).distribution.is_sharded:
+        if (own := self._table_state).distribution.is_sharded:
             raise UsageError("a sharded table cannot be copied or pickled; use keyrow.save")
-        state = {k: v for k, v in super().__getstate__().items() if k not in ("_state", "_plans")}
+        state = {
+            k: v for k, v in super().__getstate__().items() if k not in ("_table_state", "_plans")
+        }
         entries = state_dicts.entries_of(own)
         state |= {"_dim": own.dim, "_initial": own.initial, "_seed": own.seed}
         state |= {"_limits": own.limits, "_admission": own.waiting, "_sharing": own.sharing}
@@ -224,17 +228,19 @@ class Table(nn.Module):
         names = "_dim", "_initial", "_seed", "_limits", "_admission"
         own = (*names, "_storage", "_sharing", "_shard", "_optimizers", "_pending")
         super().__setstate__({name: state[name] for name in state if name not in own})
-        self._state, self._plans = TableState(*map(state.__getitem__, names), self._parameters), {}  # type: ignore[call-arg]
+        dim, initial, seed, limits, waiting = map(state.__getitem__, names)
+        self._table_state = TableState(dim, initial, seed, limits, waiting, self._parameters)
+        self._plans = {}
         entries, sharing = state["_storage"], state.get("_sharing")
         if isinstance(entries, bytes):  # its dense parameters are shared with the parent's
             entries, sharing = pickle.loads(entries), torch.empty(1, device="cpu").share_memory_()
-        state_dicts.load(self._state, entries)
-        self._state.sharing = sharing if sharing is not None and sharing.is_shared() else None
+        state_dicts.load(self._table_state, entries)
+        self._table_state.sharing = sharing if sharing is not None and sharing.is_shared() else None
 
 
-state_of.register(Table, attrgetter("_state"))
+state_of.register(Table, attrgetter("_table_state"))
 register_module_module_registration_hook(guard_averaging)
-is_sharded.register(Table, attrgetter("_state.distribution.is_sharded"))
+is_sharded.register(Table, attrgetter("_table_state.distribution.is_sharded"))
 
 
 def _checked_limits(capacity: int | None, evict: str, ttl_steps: int | None) -> dict[str, Any]:

@@ -38,6 +38,13 @@ def uncompiled(module: Any) -> Any:
     return getattr(module, "_orig_mod", module)
 
 
+def apply(function: Any, *arguments: Any) -> Any:
+    """`function.apply`, without the three calls for each argument that only `torch.func` needs."""
+    if torch._C._are_functorch_transforms_active():
+        return function.apply(*arguments)
+    return super(torch.autograd.Function, function).apply(*arguments)
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

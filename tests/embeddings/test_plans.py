@@ -113,3 +113,43 @@ def test_another_thread_fans_out_to_train_but_not_to_serve(set_threads, monkeypa
     (thread := threading.Thread(target=work)).start()
     thread.join()
     assert seen == [{2}, {2}, set()]
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows"),
+    [
+        (lambda ids: (ids, ids), 0),
+        (lambda ids: (ids, ids[:]), 3),
+        (lambda ids: [ids.int()] * 2, 3),
+        (lambda ids: [ids[:, None]] * 2, 3),
+    ],
+)
+def test_two_columns_count_as_one_only_if_they_are_one_flat_tensor(columns, rows):
+    table = kr.Table(1, admit_after=2)
+    emb = kr.Embeddings({name: kr.Feature(table) for name in "ab"})
+    emb(dict(zip("ab", columns(torch.arange(3)), strict=True)))
+    assert len(table) == rows
+
+
+def test_a_lazy_batch_is_asked_once_for_each_column_and_features_may_be_subclassed():
+    class Lazy:
+        keys = __iter__ = lambda _: iter("x")
+
+        def __getitem__(self, column):
+            return torch.arange(3)
+
+    class OnX(kr.Feature):
+        def __init__(self, source):
+            super().__init__(source, column="x")
+
+    table = kr.Table(1, admit_after=2)
+    kr.Embeddings({"a": OnX(table), "b": OnX(table)})(Lazy())
+    assert (len(table), table.stats()["waiting"]) == (0, 3)
+
+
+def test_a_gradient_that_has_no_memory_counts_as_zeros():
+    table = table_of({1: 2})
+    optimizer = kr.optim.SGD(table, lr=1, weight_decay=0.25)
+    table(torch.tensor([1])).sgn().sum().backward()
+    optimizer.step()
+    assert contents(table) == {1: [1.5]}

@@ -25,7 +25,7 @@ def merged(shards):
 def signal_rank_0_at_each_moment():
     """Each step takes 1 from every row. Rank 0 makes a call again if it had not begun."""
     table = kr.shard(kr.Table(1, init=0))
-    optimizer, channel = kr.optim.SGD(table, lr=1), table._state.distribution.router.channel
+    optimizer, channel = kr.optim.SGD(table, lr=1), table._table_state.distribution.router.channel
     announce, begun = channel.announce, []
     channel.announce = lambda *arguments: begun.append(True) or announce(*arguments)
 

@@ -14,7 +14,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import keyrow as kr
+from keyrow.lookups.requests import read_rows
 from keyrow.sharding import requester
+from keyrow.tables.distribution import Distribution
+from keyrow.tables.state import tables_in
 from tests import ranks
 from tests.reference import EXTREME_IDS, OPTIMIZERS, POOLS, contents, table_of
 
@@ -106,14 +109,19 @@ def test_ranks_train_the_same_weights_as_one_process(size, optimizer, limits, fi
         torch.testing.assert_close(result[2], rest, rtol=1e-3, atol=1e-4)
 
 
-def test_the_model_above_uses_every_style(monkeypatch):
-    def noting(requests):
-        styles.update(ask.style for ask in requester.prepare(requests, 2)[0])
-        return plan(requests)
+def test_the_model_above_uses_every_style():
+    """A stand-in for the router notes what it would ask two ranks for."""
+    styles, model = set(), Model()
 
-    styles, plan = set(), kr.embeddings.plan
-    monkeypatch.setattr(kr.embeddings, "plan", noting)
-    Model()(range(0, SAMPLES, 2))
+    class Router:
+        def plan(self, requests):
+            styles.update(ask.style for ask in requester.prepare(requests, 2)[0])
+            return list(map(read_rows, requests))
+
+    distribution = Distribution(Router())
+    for table in tables_in([model]):
+        table.distribute(distribution)
+    model(range(0, SAMPLES, 2))
     assert styles == set(requester.STYLES)
 
 
@@ -172,7 +180,7 @@ def test_gradients_are_divided_by_the_world_size():
 def count_collectives(tables):
     emb = over_gloo(kr.Embeddings({str(n): kr.Feature(kr.Table(2)) for n in range(tables)}))
     optimizer, batch = kr.optim.SGD(emb), dict.fromkeys(emb.features, torch.arange(9))
-    router, calls, call = emb.source_0._state.distribution.router, [], dist.all_to_all_single
+    router, calls, call = emb.source_0._table_state.distribution.router, [], dist.all_to_all_single
     for _ in range(50):
         emb(batch)
     with pytest.MonkeyPatch.context() as patch:
@@ -269,7 +277,7 @@ def transport_when_rank_1_cannot_see_the_others(blind):
     ):
         table = kr.shard(kr.Table(2, seed=0), dist.new_group())
     rows = table(torch.arange(300_000))
-    return type(table._state.distribution.router.channel._transport).__name__, rows.equal(
+    return type(table._table_state.distribution.router.channel._transport).__name__, rows.equal(
         kr.Table(2, seed=0)(torch.arange(300_000))
     )
 

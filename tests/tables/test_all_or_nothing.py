@@ -32,7 +32,7 @@ class Trainer:
         self.optimizer = kr.optim.Adam(self.table, lr=0.1)
         self.train(OLD)
         self.earlier = self.table.state_dict()
-        self.table._state.storage.track_changes()
+        self.table._table_state.storage.track_changes()
         self.train(OLD[6:])
         self.table.remove(OLD[:2])
 

@@ -17,7 +17,7 @@ from keyrow import torch_private
 from keyrow.errors import UsageError
 from keyrow.kernels.cpu import threads
 from keyrow.kernels.cpu.bags import MAX
-from keyrow.kernels.cpu.records import POOLING
+from keyrow.kernels.cpu.records import POOLING, joined
 from keyrow.lookups.gradients import Gradients
 from keyrow.lookups.lookup import Lookup
 from keyrow.pooling import engine_for, matrices
@@ -60,11 +60,9 @@ def pool(
 ) -> tuple[Tensor, ...]:
     """The float32 matrices of a lookup that is resolved, and of poolings, all on one device."""
     task = _Task(lookup, poolings, outputs, device)
-    if not torch.is_grad_enabled():
-        return task.forward()
     anchors = [table.parameters[ANCHOR] for table in lookup.group.learners] if lookup else []
     inputs = *task.dense.values(), *task.weights.values(), *anchors
-    return _Pool.apply(task, *inputs) if inputs else task.forward()
+    return torch_private.apply(_Pool, task, *inputs) if inputs else task.forward()
 
 
 def takes_gradient(table: TableState) -> bool:
@@ -87,6 +85,7 @@ class _Task:
         self.maxima = lookup.group.maxima if lookup else []
         self.weights = lookup.batch.weights if lookup else {}
         self.dense: dict[int, Tensor] = {}
+        self.revisions: dict[int, object] = {}
         self.over_matrices = _NO_RECORDS
         if poolings:
             self.over_matrices = matrices.records_of(poolings)
@@ -109,15 +108,16 @@ class _Task:
             matrices.point_at(records, results)
             engine.pool(records, results[0])
             # Backward reads the rows again for these.
-            rereads = self.tables.keys() & {*self.maxima, *self.weights}
-            self.revisions = {number: self.tables[number].storage.revision for number in rereads}
+            for number in *self.maxima, *self.weights:
+                if number in self.tables:
+                    self.revisions[number] = self.tables[number].storage.revision
         return tuple(results)
 
     def backward(self, needs: Sequence[bool], given: Sequence[Tensor | None]) -> list[Any]:
         """The gradients of the dense rows and of the weights."""
         gradients = [None if gradient is None else _own(gradient) for gradient in given]
-        held = [gradient for gradient in gradients if gradient is not None]
-        engine, like, numbers = engine_for(self.device), held[0], self.outputs.numbers
+        like = next(gradient for gradient in gradients if gradient is not None)
+        engine, numbers = engine_for(self.device), self.outputs.numbers
         inputs = [*self.dense, *self.weights]
         needed = [
             n for n, record in enumerate(inputs) if needs[n] and given[numbers[record]] is not None
@@ -125,22 +125,23 @@ class _Task:
         dense = [place for place in needed if place < len(self.dense)]
         weighted = needed[len(dense) :]
         recorded = self._recorded(given)
+        held: list[Any] = [gradients[output] for output in {numbers[n] for n in recorded}]
 
         wanted = {*recorded, *(inputs[place] for place in needed)} if self.maxima else ()
         maxima, of_weights = [n for n in self.maxima if n in wanted], [inputs[n] for n in weighted]
         results: dict[int, Tensor] = {}
         with claims.reading(self.tables.values()) if maxima or weighted else nullcontext():
             self._check_unchanged({*maxima, *of_weights})
-            records = self._records().copy()
+            records = joined(self._records())
             matrices.point_at(records, gradients)
             if maxima:
                 held.append(matrices.unpool_maxima(engine, records, maxima, like))
             if weighted:
-                found = matrices.weight_gradients(engine, records[of_weights], like)
+                found = matrices.weight_gradients(engine, records.take(of_weights), like)
                 results.update(zip(weighted, found, strict=True))
         if dense:
             own, counts = [inputs[n] for n in dense], [len(self.dense[inputs[n]]) for n in dense]
-            found = matrices.row_gradients(engine, records[own], counts, like)
+            found = matrices.row_gradients(engine, records.take(own), counts, like)
             results.update(zip(dense, found, strict=True))
         if self.lookup and recorded:
             Gradients(self.lookup, records, held).record(recorded)
@@ -149,7 +150,7 @@ class _Task:
     def _records(self) -> np.ndarray:
         records = self.lookup.records() if self.lookup else self.over_matrices
         if self.lookup and (self.poolings or self.lookup.group.unpooled):
-            records = np.concatenate([records, self.over_matrices])
+            records = joined(records, self.over_matrices)
             records["bags"][self.lookup.group.unpooled] = 0
         records["column"] = self.outputs.columns
         if len(self.outputs.widths) > 1:
@@ -163,10 +164,8 @@ class _Task:
         return [number for number in recorded if given[numbers[number]] is not None]
 
     def _check_unchanged(self, rereads: set[int]) -> None:
-        if self.lookup and self.lookup.has_moved():
-            raise UsageError(
-                "a table was moved to another device between a lookup and its backward"
-            )
+        if self.lookup:
+            self.lookup.refuse_if_moved()
         for number in rereads & self.tables.keys():
             assert self.lookup
             if self.revisions[number] is not self.tables[number].storage.revision:
@@ -203,6 +202,7 @@ def _own(gradient: Tensor) -> Tensor:
     """
     base = torch_private.base_of(gradient)
     may_share = base is not None and gradient.is_contiguous() and gradient.numel() < base.numel()
-    if may_share or gradient.stride(1) != 1:
+    # The zeros that come from a function such as `sgn` have no memory.
+    if may_share or gradient.stride(1) != 1 or not gradient.data_ptr():
         return gradient.clone(memory_format=torch.contiguous_format)
     return gradient

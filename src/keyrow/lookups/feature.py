@@ -1,6 +1,8 @@
 """A feature: which batch column goes through which source, and how its rows are pooled."""
 
+import copy
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from torch import nn
 
@@ -63,3 +65,11 @@ class Feature:
             raise InvalidValueError(
                 f'a source of {self.source.dtype} allows only pool=None or "tile", and no transform'
             )
+
+
+def with_parts(feature: Feature, **parts: Any) -> Feature:
+    """A checked copy with another source or transform. A subclass may take other arguments."""
+    changed = copy.copy(feature)
+    vars(changed).update(parts)
+    Feature.__post_init__(changed)
+    return changed

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from keyrow.buffers import address_of
 from keyrow.errors import UsageError
-from keyrow.kernels.cpu.records import SETTINGS, UPDATE
+from keyrow.kernels.cpu.records import SETTINGS, UPDATE, joined
 from keyrow.lookups.lookup import Lookup
 from keyrow.pooling import engine_for
 from keyrow.storage.columns import AnyColumn, ColumnSpec
@@ -132,7 +132,7 @@ def _gather(tables: Sequence[TableState]) -> tuple[np.ndarray, np.ndarray, Tenso
     starts = dict(
         zip(sources, accumulate([len(s.records) for s in sources], initial=0), strict=False)
     )
-    records = np.concatenate([s.records for s in sources]) if sources[1:] else sources[0].records
+    records = joined(*[s.records for s in sources]) if sources[1:] else sources[0].records
     gradients = records.take([starts[each] + number for each, number, _ in triples])
     gradients["update"] = [update for _, _, update in triples]
     updates = np.zeros(len(tables), UPDATE)
@@ -178,7 +178,7 @@ def _merged(work: list[_Work]) -> list[_Work]:
         if before := merged.get(own.like.device):
             own.gradients["update"] += len(before.updates)
             own = own._replace(
-                gradients=np.concatenate([before.gradients, own.gradients]),
+                gradients=joined(before.gradients, own.gradients),
                 updates=np.concatenate([before.updates, own.updates]),
             )
         merged[own.like.device] = own

@@ -1,13 +1,14 @@
 """Find the slots of a batch's ids in many tables at once, and insert the new ids while training."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from keyrow.devices import send
+from keyrow.errors import UsageError
 from keyrow.kernels.cpu.bags import MAX, SUM
-from keyrow.kernels.cpu.records import POOLING
+from keyrow.kernels.cpu.records import POOLING, joined
 from keyrow.lookups.growth import Answers, grow, unread
 from keyrow.lookups.packing import PackedBatch
 from keyrow.pooling.cpu import find
@@ -74,7 +75,7 @@ class Lookup:
     __slots__ = ("_layouts", "batch", "group", "poolings")
 
     def __init__(self, group: Group, values: Sequence[Any]) -> None:
-        self.group, self.poolings = group, group.template.copy()
+        self.group, self.poolings = group, joined(group.template)
         self.batch = PackedBatch(self.poolings, values, group.names, bool(group.learners))
         for number, weights in self.batch.weights.items():
             weights = self.batch.weights[number] = send(
@@ -83,11 +84,17 @@ class Lookup:
             self.poolings["weights"][number] = weights.data_ptr()
         self._layouts: list[object] = []
 
-    def resolve(self, then: Callable[[], T], answers: Answers | None = None) -> T:
+    def resolve(
+        self,
+        then: Callable[[], T],
+        answers: Answers | None = None,
+        ids_key: Callable[[int], Hashable] = int,
+    ) -> T:
         """Count the ids and insert the new ones; call `then` before anything else can change that.
 
         Args:
             answers: What `growth.read_init_sources` gave, if that was called beforehand.
+            ids_key: Gives equal keys for the numbers of members whose ids count only once.
         """
         group, answers = self.group, answers or {}
         if not group.learners:
@@ -96,11 +103,11 @@ class Lookup:
             table.refuse_change_if_shared()
         while True:
             with claims.changing(group.learners, reading=group.readers):
-                placements = self._placements() if self.find() or group.has_policies else {}
+                placements = self._placements(ids_key) if self.find() or group.has_policies else {}
                 if not (wanted := placements and unread(placements, answers)):
                     if placements:
                         grow(placements, answers)
-                        self._spread(placements)
+                        self._spread(placements, ids_key)
                     return then()
             # Another thread may change the tables meanwhile, so the lookup then starts over.
             for pretrained, ids in wanted:
@@ -122,14 +129,17 @@ class Lookup:
             self.poolings["rows"][numbers] = [s.columns["rows"].address for s in storages]
         return self.poolings
 
-    def has_moved(self) -> bool:
-        """Whether a table has gone to another device since the group was made."""
-        return [table.device for table in self.group.tables.values()] != self.group.devices
+    def refuse_if_moved(self) -> None:
+        """The kernels of one device must not get the addresses of another."""
+        if [table.device for table in self.group.tables.values()] != self.group.devices:
+            raise UsageError("a table was moved to another device between a lookup and its step")
 
     def refresh(self, numbers: Iterable[int]) -> None:
         """Under a claim, make the slots of some members that learn valid again, if need be."""
         # Evictions spare the rows of a learning lookup until the step, which changes the layout.
         tables = self.group.tables
+        if tables:
+            self.refuse_if_moved()
         if self._layouts and (now := [t.storage.layout for t in tables.values()]) != self._layouts:
             layouts = zip(tables, now, self._layouts, strict=True)
             for number in {n for n, new, old in layouts if new is not old}.intersection(numbers):
@@ -140,18 +150,12 @@ class Lookup:
         slots, index = self.batch.slots_of(number), self.group.tables[number].storage.index
         np.copyto(slots, index.find(self.batch.ids_of(number)), where=slots >= 0)
 
-    def _originals(self, numbers: list[int]) -> list[int]:
-        """For each member of a table, the first that has the very same ids, which count once."""
-        firsts: dict[tuple[int, int], int] = {}
-        keys = self.poolings[["ids", "entries"]][numbers].tolist()
-        return [firsts.setdefault(key, number) for key, number in zip(keys, numbers, strict=True)]
-
-    def _placements(self) -> dict[TableState, Placement]:
+    def _placements(self, ids_key: Callable[[int], Hashable]) -> dict[TableState, Placement]:
         batch, missing, placements = self.batch, self.poolings["missing"].tolist(), {}
         for table, numbers in self.group.learners.items():
             storage = table.storage
             if numbers[1:]:
-                numbers = list(dict.fromkeys(self._originals(numbers)))
+                numbers = list(dict.fromkeys(_originals(numbers, ids_key)))
             absent = sum([missing[number] for number in numbers])
             if absent or storage.eviction or storage.expiry:
                 parts = [(batch.ids_of(number), batch.slots_of(number)) for number in numbers]
@@ -161,14 +165,22 @@ class Lookup:
                 placements[table] = Placement(storage, ids, slots, absent)
         return placements
 
-    def _spread(self, placements: dict[TableState, Placement]) -> None:
+    def _spread(
+        self, placements: dict[TableState, Placement], ids_key: Callable[[int], Hashable]
+    ) -> None:
         """Hand the slots of a table's placement back to its several members."""
         for table, (_, _, slots, _) in placements.items():
             numbers = self.group.learners[table]
-            originals = self._originals(numbers) if numbers[1:] else []
+            originals = _originals(numbers, ids_key) if numbers[1:] else []
             for number, original in zip(numbers, originals, strict=False):
                 own = self.batch.slots_of(number)
                 if number == original:
                     own[:], slots = slots[: len(own)], slots[len(own) :]
                 else:
                     own[:] = self.batch.slots_of(original)
+
+
+def _originals(numbers: list[int], ids_key: Callable[[int], Hashable]) -> list[int]:
+    """For each member of a table, the first that has the very same ids."""
+    firsts: dict[Hashable, int] = {}
+    return [firsts.setdefault(ids_key(number), number) for number in numbers]

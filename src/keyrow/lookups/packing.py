@@ -17,8 +17,7 @@ from keyrow.kernels.cpu.lookup import lay_out
 from keyrow.pooling.bags import MOST_ENTRIES, parse
 from keyrow.ragged import Ragged
 
-_dtype_of, _shape_of = attrgetter("dtype"), attrgetter("shape")
-_is_cpu, _is_nested = attrgetter("is_cpu"), attrgetter("is_nested")
+_dtype_of, _is_cpu, _shape_of = attrgetter("dtype"), attrgetter("is_cpu"), attrgetter("shape")
 _buffers = Buffers()
 
 
@@ -69,9 +68,12 @@ class PackedBatch:
             ids = [value.values if type(value) is Ragged else value for value in values]
             offsets = [values[number].offsets for number in ragged]
             self.weights = {n: values[n].weights for n in ragged if values[n].weights is not None}
-        if not (is_checked or _are_plain([*ids, *offsets])):
+        try:
+            if not (is_checked or _are_plain([*ids, *offsets])):
+                return False
+            shapes, offset_shapes = list(map(_shape_of, ids)), list(map(_shape_of, offsets))
+        except RuntimeError:  # a sparse or a nested tensor has no answer to some of these
             return False
-        shapes, offset_shapes = list(map(_shape_of, ids)), list(map(_shape_of, offsets))
         ranks = set(map(len, shapes))
         if not ranks <= {1, 2} or not set(map(len, offset_shapes)) <= {1}:
             return False
@@ -111,11 +113,9 @@ class PackedBatch:
 
 
 def _are_plain(tensors: Sequence[Any]) -> bool:
-    if set(map(type, tensors)) != {Tensor} or set(map(_dtype_of, tensors)) != {torch.int64}:
-        return False
-    if any(map(_is_nested, tensors)) or not all(map(_is_cpu, tensors)):
-        return False
-    try:
-        return all(map(Tensor.is_contiguous, tensors))
-    except RuntimeError:  # one is sparse
-        return False
+    return (
+        set(map(type, tensors)) == {Tensor}
+        and set(map(_dtype_of, tensors)) == {torch.int64}
+        and all(map(_is_cpu, tensors))
+        and all(map(Tensor.is_contiguous, tensors))
+    )

@@ -5,10 +5,11 @@ of them, straight from where their rows lie. The others are made into *requests*
 same launch over a matrix: what another source, another rank or a transform gives.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import compress
+from operator import contains
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ from keyrow.lookups.requests import Request
 from keyrow.pooling import engine_for
 from keyrow.pooling.bags import Bags, parse
 from keyrow.pooling.matrices import Pooling
-from keyrow.ragged import unchecked_ragged
+from keyrow.ragged import Ragged, unchecked_ragged
 from keyrow.sources.mapped import MappedTable, rows_of
 from keyrow.sources.source import needs_keys
 from keyrow.tables.state import TableState
@@ -96,18 +97,20 @@ class LookupPlan:
                 self._read.append(name)
         self._group = Group(list(members.values())) if members else None
         self._members = {name: number for number, name in enumerate(members)}
+        self._member_names = list(members)
         self._member_columns = [self._columns[name] for name in members]
         in_place = {name for name, member in members.items() if member.output is not None}
         self._over_matrices = [name for name in features if name not in in_place]
         self._parsed = [name for name in features if name not in in_place or name in self._apart]
         self._is_plain = [name not in self._parsed for name in members]
+        self._parsed_columns = dict.fromkeys(self._columns[name] for name in self._parsed)
         self._layouts: dict[tuple[int, ...], tuple[Outputs, list[int]]] = {}
 
     def __call__(self, batch: Mapping[str, Any], is_training: bool = False) -> Pooled:
         """Outside training, a `Cache` waits for its store, unless its feature says otherwise."""
         refuse_during_backward()
         with threads.training() if self._learners else nullcontext():
-            parsed, lookup = self._pack(batch)
+            parsed, lookup = self._pack(given := self._columns_of(batch))
             # Tables come last, so that they stay unchanged if anything else fails.
             poolings = {
                 name: self._read_rows(name, parsed, batch, is_training) for name in self._read
@@ -116,10 +119,13 @@ class LookupPlan:
                 answers = router.plan([parsed[name].request for name in names])
                 poolings.update(zip(names, answers, strict=True))
             finish = partial(self._pool, lookup, poolings, parsed)
-            if lookup and not self._over_matrices:
-                return lookup.resolve(finish)
-            if lookup:  # transforms are the user's code, which runs outside the claim
-                poolings |= lookup.resolve(partial(self._distinct_rows, lookup, parsed))
+            if lookup is None:
+                return finish()
+            resolve = partial(lookup.resolve, ids_key=partial(self._ids_key, given, parsed))
+            if not self._over_matrices:
+                return resolve(finish)
+            # Transforms are the user's code, which runs outside the claim.
+            poolings |= resolve(partial(self._distinct_rows, lookup, parsed))
             return finish()
 
     def _member(self, name: str, feature: Feature) -> Member | None:
@@ -139,31 +145,31 @@ class LookupPlan:
             return None
         return Member(source, mode, False, self._outputs[name], label) if is_in_place else None
 
-    def _pack(self, batch: Mapping[str, Any]) -> tuple[dict[str, _Parsed], Lookup | None]:
+    def _columns_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         if not hasattr(batch, "keys"):
             raise InvalidTypeError(f"batch must be a mapping, not {type(batch).__name__}")
-        if not all(map(batch.__contains__, self._labels)):
+        if not all(map(partial(contains, batch), self._labels)):
             name, column = next((n, c) for n, c in self._columns.items() if c not in batch)
             raise MissingKeyError(
                 f"feature {name!r} reads batch[{column!r}], but there are only {[*batch.keys()]}"
             )
-        values, columns = [batch[column] for column in self._member_columns], {}
-        for column in {self._columns[name]: None for name in self._parsed}:
-            columns[column] = parse(batch[column], self._labels[column])
+        return {column: batch[column] for column in self._labels}
+
+    def _pack(self, given: dict[str, Any]) -> tuple[dict[str, _Parsed], Lookup | None]:
+        columns = {c: parse(given[c], self._labels[c]) for c in self._parsed_columns}
         parsed = {name: self._parse(name, *columns[self._columns[name]]) for name in self._parsed}
         sizes, lookup = {bags.count for _, bags in columns.values()}, None
         if self._group:
-            for name, number in self._members.items() if parsed else ():
-                # A column is converted once, so that features which share it count its ids once.
-                if name in parsed:
-                    _, ids, bags, *_ = parsed[name].request
-                    values[number] = ids if name in self._over_matrices else bags.around(ids)
-                elif own := columns.get(self._columns[name]):
-                    values[number] = own[1].around(own[0])
+            values = [given[column] for column in self._member_columns]
+            for name in parsed.keys() & self._members:
+                _, ids, bags, *_ = parsed[name].request
+                values[self._members[name]] = (
+                    ids if name in self._over_matrices else bags.around(ids)
+                )
             lookup = Lookup(self._group, values)
             sizes.update(compress(lookup.batch.bag_counts, self._is_plain))
         if len(sizes) > 1:
-            counts = {column: parse(batch[column], column)[1].count for column in self._labels}
+            counts = {column: parse(given[column], column)[1].count for column in self._labels}
             raise InvalidValueError(f"the batch's columns have different batch sizes: {counts}")
         return parsed, lookup
 
@@ -182,6 +188,15 @@ class LookupPlan:
         return _Parsed(
             Request(source, ids, bags, POOLS[feature.pool], distinct, learns), whole, kept
         )
+
+    def _ids_key(self, given: dict[str, Any], parsed: dict[str, _Parsed], number: int) -> Hashable:
+        """Members have the same ids if they read one column whole, or one flat tensor of ids."""
+        name, column = self._member_names[number], self._member_columns[number]
+        if name in parsed and parsed[name].request.bags.entries < parsed[name].whole.entries:
+            return (name,)
+        ids = given[column].values if isinstance(given[column], Ragged) else given[column]
+        is_flat = type(ids) is Tensor and ids.dtype is torch.int64 and ids.dim() == 1
+        return id(ids) if is_flat else column
 
     def _read_rows(
         self, name: str, parsed: dict[str, _Parsed], batch: Mapping[str, Any], is_training: bool

@@ -1,12 +1,11 @@
 """Keep the plan of a lookup up to date."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from keyrow.lookups.feature import Feature
+from keyrow.lookups.feature import Feature, with_parts
 from keyrow.lookups.plan import LookupPlan
 from keyrow.tables.state import ANCHOR, TableState, state_of
 
@@ -24,7 +23,7 @@ class Plans:
         for name, feature in features.items():
             if state := state_of(feature.source):
                 self._features[name], self._modules[state] = (
-                    replace(feature, source=state),
+                    with_parts(feature, source=state),
                     feature.source,
                 )
         sources = (feature.source for feature in self._features.values())

@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib import import_module
+from operator import attrgetter
 
 import torch
 
@@ -10,13 +11,15 @@ from keyrow.pooling.engine import Engine
 
 # The engine for each type of device. Each is a module here.
 ENGINES = {"cpu": "cpu", "cuda": "gpu"}
+# Torch spells the type out anew each time.
+_type_of = cache(attrgetter("type"))
 
 
 def engine_for(device: torch.device) -> Engine:
     """The engine that runs poolings on `device`."""
-    if device.type not in ENGINES:
+    if (kind := _type_of(device)) not in ENGINES:
         raise InvalidValueError(f"keyrow has kernels for cpu and cuda, but none for {device}")
-    return engine_named(ENGINES[device.type])
+    return engine_named(ENGINES[kind])
 
 
 @cache

@@ -26,9 +26,8 @@ _NAMES = {torch.float32: "float32", torch.float64: "float64"}
 _PIECE = 1 << 16
 # Entries in a piece, and the fewest that are worth waking a second thread for.
 _PIECE_ENTRIES, _FEWEST_SHARED = 2048, 1024
-_BAGS_ABREAST = 256
 # Narrow rows spend much of their time in the loops over tiles.
-_FIXED_WIDTHS, _WORTH_COMPILING = {8, 16, 32, 64}, 1 << 15
+_FIXED_WIDTHS, _WORTH_COMPILING = {8, 16, 32, 64, 128}, 1 << 10
 _MOST_PACKED_BYTES = 2 << 20
 
 _outputs, _workspaces = Buffers(keep=16), Buffers(keep=2)
@@ -43,9 +42,7 @@ def find(poolings: np.ndarray, learns: bool) -> int:
     entries = poolings["entries"].tolist()
     blocks = max(entries) // _PIECE_ENTRIES + 1
     work = _cut(len(poolings) * blocks, sum(entries))
-    return lookup_kernels.find.launch(
-        [(*work, address_of(poolings), len(poolings), blocks, learns)]
-    )[0]
+    return lookup_kernels.find.launch([(*work, address_of(poolings), blocks, learns)])[0]
 
 
 def pool(poolings: np.ndarray, like: Tensor) -> None:
@@ -110,13 +107,10 @@ def _over_bags(step: str, poolings: np.ndarray, like: Tensor) -> None:
         own = poolings if len(kinds) == 1 else poolings[poolings["stored"] == stored]
         entries, bags, widths = own["entries"].tolist(), own["bags"].tolist(), own["width"].tolist()
         total, most_bags, weight = sum(entries), max(bags), max(max(widths) // 32, 1)
-        # Where bags are short, writing the output is much of the work.
-        abreast = total < 4 * most_bags * len(own)
-        blocks = max(max(entries) * weight // _PIECE_ENTRIES, most_bags // _BAGS_ABREAST * abreast)
-        blocks = max(min(blocks, most_bags), 1)
+        blocks = max(min(max(entries) * weight // _PIECE_ENTRIES, most_bags), 1)
         kernel = over_bags(step, _NAMES[like.dtype], stored, _fixed_width(widths, total))
         work = _cut(len(own) * blocks, max(total, sum(bags)) * weight)
-        kernel.launch([(*work, address_of(own), len(own), blocks, abreast)])
+        kernel.launch([(*work, address_of(own), blocks)])
 
 
 def _fixed_width(widths: list[int], entries: int) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from keyrow.kernels.cpu.bags import SUM
+from keyrow.kernels.cpu.records import joined
 from keyrow.lookups.gradients import Gradients
 from keyrow.lookups.growth import Answers, read_init_sources
 from keyrow.lookups.lookup import Group, Lookup, Member
@@ -102,7 +103,7 @@ def answer(services: Sequence[Service], device: torch.device) -> list[Tensor]:
             lookup, numbers = members[0].lookup, [each.number for each in members]
             lookup.refresh(each.number for each in members if each.learns)
             own = lookup.records().take(numbers)
-            records = np.concatenate([own, records]) if others else own
+            records = joined(own, records) if others else own
         records["matrix"] = [parts[id(each)].data_ptr() for each in (*members, *others)]
         records["stride"] = records["width"]
         if services:
@@ -113,7 +114,7 @@ def answer(services: Sequence[Service], device: torch.device) -> list[Tensor]:
 def record_gradients(arrivals: Sequence[tuple[Service, np.ndarray, Tensor]], ranks: int) -> None:
     """For services of one lookup: the mask of the ranks that sent a gradient, and their rows."""
     lookup = arrivals[0][0].lookup
-    records = lookup.poolings.copy()
+    records = joined(lookup.poolings)
     for service, senders, matrix in arrivals:
         if len(matrix) < service.bag_count:
             _record_of_some(service, senders.repeat(service.bags_by_rank), matrix, ranks)

@@ -296,6 +296,7 @@ class _Arrival(torch.autograd.Function):
             if gradient is not None and takes_gradient(table):
                 table.require_optimizer()
                 key = ticket.number, request
+                gradient = gradient if gradient.data_ptr() else gradient.clone()  # see `sgn`
                 noted[key] = (
                     ticket,
                     gradient + noted[key][1] if key in noted else gradient.contiguous(),

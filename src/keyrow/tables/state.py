@@ -169,8 +169,8 @@ class TableState:
         self.distribution, self.whereabouts = distribution, object()
 
     def move_to(self, device: torch.device) -> None:
-        self.refuse_pending("the table cannot move")
         with claims.changing([self]):
+            self.refuse_pending("the table cannot move")
             self.storage.move_to(device)
             self.device, self.whereabouts = device, object()
 

@@ -38,12 +38,9 @@ def lay_out(start: int, stop: int, poolings: int, slots: int, kept_ids: int, off
 
 
 @inline
-def piece_of(poolings: int, count: int, blocks: int, abreast: int, piece: int) -> tuple[int, ...]:
-    """The number of a piece's pooling, and its range of bags. A pooling has `blocks` pieces.
-
-    `abreast` takes one block of all poolings in turn, which keeps to a few rows of the output.
-    """
-    number, block = (piece % count, piece // count) if abreast else divmod(piece, blocks)
+def piece_of(poolings: int, blocks: int, piece: int) -> tuple[int, ...]:
+    """The number of a piece's pooling, and its range of bags. A pooling has `blocks` pieces."""
+    number, block = divmod(piece, blocks)
     bags = pooling_at(poolings, number).bags
     return number, bags * block // blocks, bags * (block + 1) // blocks
 
@@ -72,7 +69,7 @@ def find_entries(pooling: Any, start: int, stop: int) -> int:
 
 
 @kernel
-def find(start: int, stop: int, poolings: int, count: int, blocks: int, learns: bool) -> int:
+def find(start: int, stop: int, poolings: int, blocks: int, learns: bool) -> int:
     """Find the slots of the poolings that learn, or of those that do not; count the missing."""
     total = 0
     for piece in range(start, stop):

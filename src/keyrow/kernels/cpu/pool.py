@@ -172,12 +172,12 @@ def over_bags(step_name: str, dtype: str, stored: int, fixed_width: int = 0) -> 
     step, real, finds = _STEPS[step_name], getattr(np, dtype), step_name in ("sum", "max")
     kind = {FLOAT16: np.uint16, INT8: np.int8}.get(stored, real)
     itemsize, is_scaled = np.dtype(kind).itemsize, stored == INT8
+    # For bags of one id, the general loop spends more on each bag than on its row.
+    has_single_loop = step_name == "sum" and fixed_width > 0
 
-    def over_bags(
-        start: int, stop: int, poolings: int, count: int, blocks: int, abreast: bool
-    ) -> None:
+    def over_bags(start: int, stop: int, poolings: int, blocks: int) -> None:
         for piece in range(start, stop):
-            number, first_bag, last_bag = piece_of(poolings, count, blocks, abreast, piece)
+            number, first_bag, last_bag = piece_of(poolings, blocks, piece)
             pooling = pooling_at(poolings, number)
             begin, end = entries_of(pooling, first_bag, last_bag)
             if finds and pooling.index and not pooling.learns:
@@ -192,6 +192,11 @@ def over_bags(step_name: str, dtype: str, stored: int, fixed_width: int = 0) -> 
             offsets, length = pointer_to(pooling.offsets, np.int64), pooling.length
             matrix = advance(pointer_to(pooling.matrix, real), pooling.column)
             mode, stride, result = pooling.mode, pooling.stride, pointer_to(pooling.result, real)
+            if has_single_loop and length == 1 and not (pooling.offsets or pooling.weights):
+                unweighted = rows, width, slots, end - 1, pointer_to(0, real), scales
+                for bag in range(first_bag, last_bag):
+                    step(unweighted, bag, bag + 1, SUM, advance(matrix, bag * stride), result)
+                continue
             for bag in range(first_bag, last_bag):
                 first, last = bounds(offsets, length, bag)
                 step(entries, first, last, mode, advance(matrix, bag * stride), result)

@@ -41,6 +41,13 @@ def itemise(
     factors, first_term = pointer_to(address_of(terms), np.float64), gradient.first_term
     matrix, stride = gradient.matrix + gradient.column * itemsize, gradient.stride * itemsize
     length, mode, scale, count = gradient.length, gradient.mode, gradient.scale, 0
+    if length == 1 and not (address_of(offsets) or address_of(weights)):  # the same, but faster
+        for bag in range(first_bag, last_bag):
+            term = first_term + bag
+            terms[2 * term], factors[2 * term + 1] = matrix + bag * stride, scale
+            items[count] = np.int64(slots[bag]) << 32 | term
+            count += slots[bag] >= 0
+        return count
     for bag in range(first_bag, last_bag):
         first, last = bounds(offsets, length, bag)
         divisor = divisor_of(mode, weights, first, last)
@@ -81,7 +88,7 @@ def deal(dtype: str) -> Kernel:
     ) -> None:
         own = pointer_to(scratch + thread * scratch_stride, np.int64)
         for piece in range(start, stop):
-            number, first_bag, last_bag = piece_of(gradients, 1, blocks, False, piece)
+            number, first_bag, last_bag = piece_of(gradients, blocks, piece)
             gradient = pooling_at(gradients, number)
             update = update_at(updates, gradient.update)
             parts = update.parts
