@@ -70,6 +70,7 @@ class Embeddings(nn.Module):
     the first feature that uses it. Those are their names in a checkpoint. Whatever takes such a
     place runs from then on, for all the features that shared the old one.
 
+    >>> from keyrow import Ragged, Table
     >>> emb = Embeddings({"user": Feature(Table(4)), "tags": Feature(Table(2), pool="mean")})
     >>> out = emb({"user": torch.tensor([7, 8]), "tags": Ragged.from_lists([[1, 2], []])})
     >>> out["tags"].shape, out.concat().shape
