@@ -62,7 +62,7 @@ def compare(sides: dict, shape: Shape, distribution: str, forward_only=False):
     calls = {name: side.forward if forward_only else side for name, side in sides.items()}
     with torch.set_grad_enabled(not forward_only):
         workloads.check_same(*calls.values())
-        times = harness.alternate(calls, blocks=18 if isinstance(sides["theirs"], Fbgemm) else 6)
+        times = harness.alternate(calls, blocks=8)
     return times, numbers
 
 

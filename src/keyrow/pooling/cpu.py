@@ -26,6 +26,7 @@ _NAMES = {torch.float32: "float32", torch.float64: "float64"}
 _PIECE = 1 << 16
 # Entries in a piece, and the fewest that are worth waking a second thread for.
 _PIECE_ENTRIES, _FEWEST_SHARED = 2048, 1024
+_PIECES_A_THREAD = 16
 # Narrow rows spend much of their time in the loops over tiles.
 _FIXED_WIDTHS, _WORTH_COMPILING = {8, 16, 32, 64, 128}, 1 << 10
 _MOST_PACKED_BYTES = 2 << 20
@@ -107,7 +108,9 @@ def _over_bags(step: str, poolings: np.ndarray, like: Tensor) -> None:
         own = poolings if len(kinds) == 1 else poolings[poolings["stored"] == stored]
         entries, bags, widths = own["entries"].tolist(), own["bags"].tolist(), own["width"].tolist()
         total, most_bags, weight = sum(entries), max(bags), max(max(widths) // 32, 1)
-        blocks = max(min(max(entries) * weight // _PIECE_ENTRIES, most_bags), 1)
+        # Each piece starts with nothing prefetched, so there are no more than even out the threads.
+        enough = _PIECES_A_THREAD * threads.available() // len(own) + 1
+        blocks = max(min(max(entries) * weight // _PIECE_ENTRIES, most_bags, enough), 1)
         kernel = over_bags(step, _NAMES[like.dtype], stored, _fixed_width(widths, total))
         work = _cut(len(own) * blocks, max(total, sum(bags)) * weight)
         kernel.launch([(*work, address_of(own), blocks)])

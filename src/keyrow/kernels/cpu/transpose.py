@@ -152,20 +152,26 @@ def sort(items: Int64s, count: int, extent: int) -> tuple[Int64s, Int64s, int]:
         most_bits += 1
     passes = (slot_bits + most_bits - 1) // most_bits
     bits = (slot_bits + passes - 1) // passes
-    spare, places, mask = advance(items, count + 1), on_stack(_DIGITS, np.uint32), (1 << bits) - 1
+    spare, mask = advance(items, count + 1), (1 << bits) - 1
+    places, coming = on_stack(_DIGITS, np.uint32), on_stack(_DIGITS, np.uint32)
+    for digit in range(mask + 1):
+        places[digit] = 0
+    for i in range(count):
+        places[items[i] >> 32 & mask] += 1
     for shift in range(32, 32 + passes * bits, bits):
-        for digit in range(mask + 1):
-            places[digit] = 0
-        for i in range(count):
-            places[items[i] >> shift & mask] += 1
         running = 0
         for digit in range(mask + 1):
             places[digit], running = running, running + np.int64(places[digit])  # type: ignore[assignment]
+            coming[digit] = 0
+        is_last = shift + bits == 32 + passes * bits
         for i in range(count):
             item = items[i]
             place = places[item >> shift & mask]
             places[item >> shift & mask] = place + 1
             spare[place] = item
+            if not is_last:
+                coming[item >> shift + bits & mask] += 1
+        places, coming = coming, places
         items, spare = spare, items
 
     runs, previous = 0, -1
