@@ -5,7 +5,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
 SECTIONS = {
-    "Against FBGEMM": "Step, against FBGEMM",
+    "Against FBGEMM": "Step, against FBGEMM (Zen 3; the others Zen 5)",
     "Against `nn.EmbeddingBag`": "Step, against nn.EmbeddingBag",
     "Two ranks": "Step on two ranks, against TorchRec",
     "Joins": "Join, against Merlin",
