@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyrow.buffers import Buffers, address_of
+from keyrow.buffers import Buffers, address_of, ask_for_huge_pages
 from keyrow.disk.durable import local_path, storage_errors
 from keyrow.disk.tensorfile import checksum_of
 from keyrow.errors import InvalidTypeError, InvalidValueError
@@ -25,6 +25,8 @@ from keyrow.storage.index import FIND_GRAIN
 
 # A larger result would not stay in the cache, so it is written past it.
 _STREAMED_BYTES = 4 << 20
+# A huge page is read from the disk whole, which pays only if the file then stays in memory.
+_MOST_BYTES_ON_HUGE_PAGES = 1 << 30
 _GATHERS = {torch.float16: kernels.widen_float16_rows, torch.int8: kernels.widen_int8_rows}
 
 _results = Buffers()
@@ -65,6 +67,8 @@ class MappedTable:
         self._path = local_path(path)
         with mapped_format.open_file(self._path) as reader, storage_errors("map", reader.path):
             memory = mmap.mmap(reader.file.fileno(), reader.size, access=mmap.ACCESS_READ)
+        if reader.size <= _MOST_BYTES_ON_HUGE_PAGES:
+            ask_for_huge_pages(memory)
         self._bytes = np.frombuffer(memory, np.uint8)
         self._entries = reader.entries
         self._count, self._dim = reader.entries["rows"].shape
