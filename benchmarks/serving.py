@@ -13,7 +13,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
 
 import keyrow as kr
 from benchmarks import harness, workloads
-from benchmarks.worker import Worker
+from benchmarks.worker import versions
 from benchmarks.workloads import SHAPES, Shape
 
 ROWS, BATCH_SIZES = 500_000, [64, 512, 4096]
@@ -79,10 +79,8 @@ def compare(shape: Shape, baseline: Path | None) -> dict:
     results = {}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         write_tables(shape, folder := Path(folder))
-        sides = {"ours": Mapped(shape, folder), "theirs": Fbgemm(shape)}
-        if baseline:
-            worker = Worker("benchmarks.serving:Mapped", shape, folder, checkout=baseline)
-            sides["baseline"] = stack.enter_context(worker)
+        sides = versions(stack, "benchmarks.serving:Mapped", baseline, shape, folder)
+        sides["theirs"] = Fbgemm(shape)
         for batch in BATCH_SIZES:
             # More of the small batches, whose rows would otherwise all stay in the caches.
             count, steps = (66, 10) if batch > 512 else (512, 25)

@@ -13,7 +13,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 
 import keyrow as kr
 from benchmarks import harness, workloads
-from benchmarks.worker import Worker
+from benchmarks.worker import versions
 from benchmarks.workloads import DISTRIBUTIONS, MANY_FEATURES, SHAPES, Keyrow, Shape
 
 BATCHES = 66
@@ -81,10 +81,8 @@ def against_fbgemm(sections: list[str], options) -> None:
         wanted = [name for name in sections if whole in SECTIONS[name][1]]
         for shape in workloads.chosen([whole] if wanted else [], options):
             with ExitStack() as stack:
-                sides = {"ours": Keyrow(shape), "theirs": Fbgemm(shape)}
-                if options.baseline:
-                    old = Worker("benchmarks.workloads:Keyrow", shape, checkout=options.baseline)
-                    sides["baseline"] = stack.enter_context(old)
+                sides = versions(stack, "benchmarks.workloads:Keyrow", options.baseline, shape)
+                sides["theirs"] = Fbgemm(shape)
                 for distribution, name in product(DISTRIBUTIONS, wanted):
                     sized = shape._replace(batch=256) if name == "small" else shape
                     times, numbers = compare(sides, sized, distribution, name == "forward")

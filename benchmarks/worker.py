@@ -6,6 +6,7 @@ import pkgutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -53,6 +54,16 @@ class Worker:
     def _ask(self, method: str, timed: bool, *arguments):
         _send(self._process.stdin, (method, timed, torch.is_grad_enabled(), arguments))
         return pickle.load(self._process.stdout)
+
+
+def versions(stack: ExitStack, make: str, baseline: Path | None, *arguments) -> dict:
+    """The side "ours" and perhaps "baseline". If both, neither shares a process with the peer."""
+    if not baseline:
+        return {"ours": pkgutil.resolve_name(make)(*arguments)}
+    return {
+        side: stack.enter_context(Worker(make, *arguments, checkout=checkout))
+        for side, checkout in (("ours", None), ("baseline", baseline))
+    }
 
 
 def _send(pipe, message) -> None:
