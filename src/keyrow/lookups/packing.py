@@ -5,7 +5,7 @@ Each `map` here runs in C, where a Python loop would cost microseconds a feature
 
 from collections.abc import Sequence
 from itertools import accumulate
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from keyrow.pooling.bags import MOST_ENTRIES, parse
 from keyrow.ragged import Ragged
 
 _dtype_of, _is_cpu, _shape_of = attrgetter("dtype"), attrgetter("is_cpu"), attrgetter("shape")
-_buffers = Buffers()
+_first, _buffers = itemgetter(0), Buffers()
 
 
 class PackedBatch:
@@ -32,7 +32,7 @@ class PackedBatch:
         names: What to call each in an error.
     """
 
-    __slots__ = ("_ids", "_kept_ids", "_slots", "_starts", "bag_counts", "entries", "weights")
+    __slots__ = ("_first_slot", "_ids", "_starts", "_words", "bag_counts", "entries", "weights")
 
     def __init__(
         self, poolings: np.ndarray, values: Sequence[Any], names: Sequence[str], keeps_ids: bool
@@ -47,10 +47,10 @@ class PackedBatch:
             self._pack(poolings, [plain[id(value)] for value in values], keeps_ids, is_checked=True)
 
     def slots_of(self, number: int) -> np.ndarray:
-        return self._slots[self._span(number)]
+        return self._words.view(np.int32)[self._first_slot :][self._span(number)]
 
     def ids_of(self, number: int) -> np.ndarray:
-        return self._kept_ids[self._span(number)]
+        return self._words[self._span(number)]
 
     def _span(self, number: int) -> slice:
         self._starts = self._starts or list(accumulate(self.entries, initial=0))
@@ -77,7 +77,7 @@ class PackedBatch:
         ranks = set(map(len, shapes))
         if not ranks <= {1, 2} or not set(map(len, offset_shapes)) <= {1}:
             return False
-        self.entries = self.bag_counts = [shape[0] for shape in shapes]
+        self.entries = self.bag_counts = list(map(_first, shapes))
         if 2 in ranks:
             self.entries = list(map(Tensor.numel, ids))
             poolings["length"] = [shape[-1] if shape[1:] else 1 for shape in shapes]
@@ -104,9 +104,8 @@ class PackedBatch:
         total = sum(self.entries)
         kept_count = total if keeps_ids else 0
         words = _buffers.array(kept_count + offset_count + total // 2 + 1, np.int64)
-        self._kept_ids, start = words[:kept_count], address_of(words)
-        self._slots = words[kept_count + offset_count :].view(np.int32)
-        offsets = start + 8 * kept_count
+        self._words, self._first_slot = words, 2 * (kept_count + offset_count)
+        offsets = (start := address_of(words)) + 8 * kept_count
         buffers = offsets + 8 * offset_count, start if keeps_ids else 0, offsets
         count = len(poolings)
         return not lay_out.launch([(count, count, address_of(poolings), *buffers)])[0]

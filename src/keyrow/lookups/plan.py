@@ -6,7 +6,6 @@ same launch over a matrix: what another source, another rank or a transform give
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from itertools import compress
 from operator import contains
@@ -104,29 +103,48 @@ class LookupPlan:
         self._parsed = [name for name in features if name not in in_place or name in self._apart]
         self._is_plain = [name not in self._parsed for name in members]
         self._parsed_columns = dict.fromkeys(self._columns[name] for name in self._parsed)
+        self._unsplit = dict.fromkeys(features)
         self._layouts: dict[tuple[int, ...], tuple[Outputs, list[int]]] = {}
 
     def __call__(self, batch: Mapping[str, Any], is_training: bool = False) -> Pooled:
         """Outside training, a `Cache` waits for its store, unless its feature says otherwise."""
         refuse_during_backward()
-        with threads.training() if self._learners else nullcontext():
-            parsed, lookup = self._pack(given := self._columns_of(batch))
-            # Tables come last, so that they stay unchanged if anything else fails.
-            poolings = {
-                name: self._read_rows(name, parsed, batch, is_training) for name in self._read
-            }
-            for router, names in self._routed.items():
-                answers = router.plan([parsed[name].request for name in names])
-                poolings.update(zip(names, answers, strict=True))
-            finish = partial(self._pool, lookup, poolings, parsed)
-            if lookup is None:
-                return finish()
-            resolve = partial(lookup.resolve, ids_key=partial(self._ids_key, given, parsed))
-            if not self._over_matrices:
-                return resolve(finish)
-            # Transforms are the user's code, which runs outside the claim.
-            poolings |= resolve(partial(self._distinct_rows, lookup, parsed))
+        given = self._columns_of(batch)
+        if self._learners:
+            with threads.training():
+                return self._look_up(batch, given, is_training)
+        return self._look_up(batch, given, is_training)
+
+    def _look_up(
+        self, batch: Mapping[str, Any], given: dict[str, Any], is_training: bool
+    ) -> Pooled:
+        if not self._parsed:
+            return self._look_up_members(given)
+        parsed, lookup = self._pack(given)
+        # Tables come last, so that they stay unchanged if anything else fails.
+        poolings = {name: self._read_rows(name, parsed, batch, is_training) for name in self._read}
+        for router, names in self._routed.items():
+            answers = router.plan([parsed[name].request for name in names])
+            poolings.update(zip(names, answers, strict=True))
+        finish = partial(self._pool, lookup, poolings, parsed)
+        if lookup is None:
             return finish()
+        resolve = partial(lookup.resolve, ids_key=partial(self._ids_key, given, parsed))
+        if not self._over_matrices:
+            return resolve(finish)
+        # Transforms are the user's code, which runs outside the claim.
+        poolings |= resolve(partial(self._distinct_rows, lookup, parsed))
+        return finish()
+
+    def _look_up_members(self, given: dict[str, Any]) -> Pooled:
+        """The usual case, in which every feature is pooled in place into the joined matrix."""
+        assert self._group
+        lookup = Lookup(self._group, list(map(given.__getitem__, self._member_columns)))
+        self._check_sizes(set(lookup.batch.bag_counts), given)
+        outputs, widths = self._layouts.get(()) or self._layout({})
+        finish = partial(pool, lookup, (), outputs, self._device)
+        [joined] = lookup.resolve(finish, ids_key=partial(self._ids_key, given, {}))
+        return Pooled(self._unsplit, joined, widths)
 
     def _member(self, name: str, feature: Feature) -> Member | None:
         source: Any = feature.source
@@ -168,10 +186,13 @@ class LookupPlan:
                 )
             lookup = Lookup(self._group, values)
             sizes.update(compress(lookup.batch.bag_counts, self._is_plain))
+        self._check_sizes(sizes, given)
+        return parsed, lookup
+
+    def _check_sizes(self, sizes: set[int], given: dict[str, Any]) -> None:
         if len(sizes) > 1:
             counts = {column: parse(given[column], column)[1].count for column in self._labels}
             raise InvalidValueError(f"the batch's columns have different batch sizes: {counts}")
-        return parsed, lookup
 
     def _parse(self, name: str, ids: Tensor, whole: Bags) -> _Parsed:
         feature, kept = self._features[name], None
@@ -216,7 +237,7 @@ class LookupPlan:
     def _pool(
         self, lookup: Lookup | None, poolings: dict[str, Pooling], parsed: dict[str, _Parsed]
     ) -> Pooled:
-        results: dict[str, Any] = dict.fromkeys(self._features)
+        results: dict[str, Any] = self._unsplit.copy()
         floats = {}
         for name in self._over_matrices:
             pooling, transform = poolings[name], self._features[name].transform

@@ -3,13 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 from keyrow.kernels.cpu.compiler import Kernel, inline, kernel
 from keyrow.kernels.cpu.pointers import (
     CACHE_LINE,
-    I32,
     Bytes,
     Floats,
     Int32s,
@@ -18,35 +15,13 @@ from keyrow.kernels.cpu.pointers import (
     pointer_to,
     prefetch,
 )
-from keyrow.kernels.cpu.simd import Span, load, span_at, store, widen
+from keyrow.kernels.cpu.simd import Span, load, span_at, store, store_past_caches, widen
 
 _LANES = CACHE_LINE // 4
 # One core gets more from memory by following several rows at once, a strip of columns at a time.
 _ABREAST, _STRIP = 8, 128
 # How far the prefetches run ahead of the copy, in columns.
 _LEAD = 1024
-
-
-@intrinsic
-def _stream(_: Any, row: Any, span: Any, line: Any) -> Any:
-    """Write an aligned cache line straight to memory, without first reading it into the cache."""
-
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        address = builder.bitcast(builder.gep(args[0], [args[1]]), args[2].type.as_pointer())
-        instruction = builder.store(args[2], address, align=CACHE_LINE)
-        instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
-
-    return types.void(row, span, line), emit
-
-
-@intrinsic
-def _fence(_: Any) -> Any:
-    """Make streamed lines visible to other cores."""
-
-    def emit(_: Any, builder: Any, __: Any, ___: Any) -> None:
-        builder.fence("seq_cst")
-
-    return types.void(), emit
 
 
 @inline
@@ -64,7 +39,7 @@ def _copy_strip(
         prefetch(ahead, column)
         span = span_at(column, _LANES)
         if stream:
-            _stream(out, span, widen(load(row, span), scale))
+            store_past_caches(out, span, widen(load(row, span), scale))
         else:
             _copy(row, scale, out, span)
     if width < _LANES:
@@ -111,8 +86,6 @@ def _gather(stored: type) -> Kernel:
                         scale = scales[slot]
                     row, ahead = advance(table, slot * width), advance(table, coming * width)
                     _copy_strip(row, ahead, scale, target, first, width, stream)
-        if stream:
-            _fence()
 
     return kernel(gather, stored.__name__)
 

@@ -54,12 +54,9 @@ UPDATE = np.dtype(
 )
 
 
-_BYTES = np.dtype((np.void, POOLING.itemsize))
-
-
 def joined(*poolings: np.ndarray) -> np.ndarray:
     """A copy of arrays of `POOLING`, end to end. NumPy would copy them a field at a time."""
-    return np.concatenate([each.view(_BYTES) for each in poolings]).view(POOLING)
+    return np.frombuffer(bytearray().join(poolings), POOLING)  # type: ignore[arg-type]
 
 
 def _reader(dtype: np.dtype) -> Any:
