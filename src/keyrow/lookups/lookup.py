@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from keyrow.devices import send
 from keyrow.errors import UsageError
@@ -11,6 +13,7 @@ from keyrow.kernels.cpu.bags import MAX, SUM
 from keyrow.kernels.cpu.records import POOLING, joined
 from keyrow.lookups.growth import Answers, grow, unread
 from keyrow.lookups.packing import PackedBatch
+from keyrow.pooling import engine_for
 from keyrow.pooling.cpu import find
 from keyrow.sources.mapped import MappedRows
 from keyrow.storage.storage import Placement
@@ -39,7 +42,7 @@ class Group:
     def __init__(self, members: Sequence[Member]) -> None:
         self.members, self.names = members, [member.name for member in members]
         self.template = template = np.zeros(len(members), POOLING)
-        template["length"], template["scale"], template["row_count"] = 1, 1, -1
+        template["scale"], template["row_count"] = 1, -1
         template["mode"], template["learns"] = (
             [m.mode for m in members],
             [m.learns for m in members],
@@ -112,6 +115,19 @@ class Lookup:
             # Another thread may change the tables meanwhile, so the lookup then starts over.
             for pretrained, ids in wanted:
                 pretrained.read(ids)
+
+    def pool_read_only(self, columns: np.ndarray, width: int, device: torch.device) -> Tensor:
+        """Pool members that take no gradient into one matrix, each from its column on."""
+        engine, records = engine_for(device), self.poolings
+        matrix = engine.empty(self.batch.bag_counts[0], width, torch.float32, device)
+        records["matrix"], records["stride"], records["column"] = matrix.data_ptr(), width, columns
+        if self.group.tables:
+            with claims.reading(self.group.readers):
+                self.refuse_if_moved()
+                engine.pool(self.records(), matrix)
+        else:
+            engine.pool(records, matrix)
+        return matrix
 
     def find(self) -> int:
         """Under a claim, find the slots of the members that learn, and count the missing."""

@@ -6,6 +6,7 @@ same launch over a matrix: what another source, another rank or a transform give
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import compress
 from operator import contains
@@ -110,16 +111,16 @@ class LookupPlan:
         """Outside training, a `Cache` waits for its store, unless its feature says otherwise."""
         refuse_during_backward()
         given = self._columns_of(batch)
-        if self._learners:
-            with threads.training():
+        if not (self._learners or self._parsed):
+            return self._look_up_members(given)
+        with threads.training() if self._learners else nullcontext():
+            if self._parsed:
                 return self._look_up(batch, given, is_training)
-        return self._look_up(batch, given, is_training)
+            return self._look_up_members(given)
 
     def _look_up(
         self, batch: Mapping[str, Any], given: dict[str, Any], is_training: bool
     ) -> Pooled:
-        if not self._parsed:
-            return self._look_up_members(given)
         parsed, lookup = self._pack(given)
         # Tables come last, so that they stay unchanged if anything else fails.
         poolings = {name: self._read_rows(name, parsed, batch, is_training) for name in self._read}
@@ -142,8 +143,11 @@ class LookupPlan:
         lookup = Lookup(self._group, list(map(given.__getitem__, self._member_columns)))
         self._check_sizes(set(lookup.batch.bag_counts), given)
         outputs, widths = self._layouts.get(()) or self._layout({})
-        finish = partial(pool, lookup, (), outputs, self._device)
-        [joined] = lookup.resolve(finish, ids_key=partial(self._ids_key, given, {}))
+        if self._learners or lookup.batch.weights:
+            finish = partial(pool, lookup, (), outputs, self._device)
+            [joined] = lookup.resolve(finish, ids_key=partial(self._ids_key, given, {}))
+        else:
+            joined = lookup.pool_read_only(outputs.columns, outputs.widths[0], self._device)
         return Pooled(self._unsplit, joined, widths)
 
     def _member(self, name: str, feature: Feature) -> Member | None:
@@ -164,6 +168,8 @@ class LookupPlan:
         return Member(source, mode, False, self._outputs[name], label) if is_in_place else None
 
     def _columns_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        if type(batch) is dict and batch.keys() >= self._labels.keys():
+            return batch
         if not hasattr(batch, "keys"):
             raise InvalidTypeError(f"batch must be a mapping, not {type(batch).__name__}")
         if not all(map(partial(contains, batch), self._labels)):

@@ -7,21 +7,29 @@ import numpy as np
 from keyrow.kernels.cpu.bags import bounds
 from keyrow.kernels.cpu.compiler import brief_kernel, inline, kernel
 from keyrow.kernels.cpu.index import MISSING, find_slots
-from keyrow.kernels.cpu.pointers import address_of, fetch_add, pointer_to
+from keyrow.kernels.cpu.pointers import Int64s, address_of, advance, fetch_add, pointer_to
 from keyrow.kernels.cpu.records import POOLING, pooling_at
+
+# The words that describe a column of a batch, which are fields of its record.
+_IDS, ENTRIES, _OFFSETS, BAGS, _LENGTH, COLUMN_WORDS = range(6)
 
 _WORDS, _MISSING = POOLING.itemsize // 8, POOLING.names.index("missing")  # type: ignore[union-attr]
 
 
 @brief_kernel
-def lay_out(start: int, stop: int, poolings: int, slots: int, kept_ids: int, offsets: int) -> int:
-    """Give each feature its stretch of three buffers, and copy its offsets there. One piece.
+def lay_out(
+    start: int, stop: int, columns: Int64s, poolings: int, slots: int, kept_ids: int, offsets: int
+) -> int:
+    """Give each feature its column and its stretch of three buffers; copy its offsets. One piece.
 
     Counts the features whose offsets do not divide their entries.
     """
     bad = 0
     for number in range(start, stop):
-        pooling = pooling_at(poolings, number)
+        pooling, column = pooling_at(poolings, number), advance(columns, number * COLUMN_WORDS)
+        pooling.ids, pooling.entries = column[_IDS], column[ENTRIES]
+        pooling.offsets, pooling.bags = column[_OFFSETS], column[BAGS]
+        pooling.length = column[_LENGTH]
         pooling.slots, pooling.kept_ids = slots, kept_ids
         slots += 4 * pooling.entries
         kept_ids += 8 * pooling.entries if kept_ids else 0
@@ -32,7 +40,7 @@ def lay_out(start: int, stop: int, poolings: int, slots: int, kept_ids: int, off
                 copy[i] = given[i]
             for i in range(bags):
                 falls += copy[i + 1] < copy[i]
-            bad += bags < 0 or falls > 0 or copy[0] != 0 or copy[bags] != pooling.entries
+            bad += falls > 0 or copy[0] != 0 or copy[bags] != pooling.entries
             pooling.offsets, offsets = offsets, offsets + 8 * (bags + 1)
     return bad
 

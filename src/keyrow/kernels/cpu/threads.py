@@ -19,6 +19,7 @@ from keyrow import torch_private
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 _FORKED_WITHOUT_EXEC = 0x40
+_MAIN_THREAD = threading.main_thread().ident
 
 
 def _born_of_fork() -> bool:
@@ -64,7 +65,7 @@ def available() -> int:
     other threads stay serial: a loader should leave the cores to the step, and a web server has
     forty threads of its own.
     """
-    if _forked or not (_local.depth or threading.get_ident() == threading.main_thread().ident):
+    if _forked or not (_local.depth or threading.get_ident() == _MAIN_THREAD):
         return 1
     return torch.get_num_threads()
 
