@@ -28,13 +28,17 @@ def alternate(
 
     Alternating spreads the machine's drift over all sides. Each block opens with an untimed call,
     which takes the cost of the caches that the previous contender left behind. If a contender is a
-    `Worker`, every side's block follows a rest, and opens with three.
+    `Worker`, every side's block follows a rest, and opens with three. The first two of three
+    sides swap places in every other block, so that neither always follows the third.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     resting = any(hasattr(call, "time_block") for call in contenders.values())
     untimed = 3 if resting else 1
+    order = list(contenders.items())
     for block in range(blocks):
-        for name, call in contenders.items():
+        if len(order) == 3:
+            order[:2] = order[1::-1]
+        for name, call in order:
             if resting:
                 time.sleep(REST_S)
             timer = getattr(call, "time_block", partial(time_block, call))
