@@ -15,7 +15,8 @@ from keyrow.kernels.cpu.initial import initialise
 from keyrow.kernels.cpu.pointers import CACHE_LINE
 from keyrow.kernels.cpu.pool import over_bags
 from keyrow.kernels.cpu.rows import clear_unstamped
-from keyrow.kernels.cpu.update import MOST_PARTS, PARTS
+from keyrow.kernels.cpu.transpose import MOST_PARTS
+from keyrow.kernels.cpu.update import PARTS
 from keyrow.pooling.cpu_groups import Groups as Groups
 from keyrow.pooling.engine import NewRows
 

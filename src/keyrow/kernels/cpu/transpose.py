@@ -21,9 +21,10 @@ from keyrow.kernels.cpu.pointers import Int64s, address_of, advance, on_stack, p
 from keyrow.kernels.cpu.records import pooling_at, update_at
 
 TERM_MASK = (1 << 32) - 1
+MOST_PARTS = 64
 
 _FEWEST_DIGIT_BITS, _MOST_DIGIT_BITS = 7, 11
-_DIGITS = 1 << _MOST_DIGIT_BITS
+_DIGITS, _MOST_ENDS = 1 << _MOST_DIGIT_BITS, MOST_PARTS + 1
 
 
 @inline
@@ -87,6 +88,8 @@ def deal(dtype: str) -> Kernel:
         scratch_stride: int,
     ) -> None:
         own = pointer_to(scratch + thread * scratch_stride, np.int64)
+        # The ends of neighbouring blocks share cache lines, so the counting is done here.
+        ends = on_stack(_MOST_ENDS, np.int64)
         for piece in range(start, stop):
             number, first_bag, last_bag = piece_of(gradients, blocks, piece)
             gradient = pooling_at(gradients, number)
@@ -97,7 +100,6 @@ def deal(dtype: str) -> Kernel:
             terms = pointer_to(workspace + update.terms, np.int64)
             weights = pointer_to(gradient.weights, real)
             count = itemise(gradient, first_bag, last_bag, itemsize, weights, terms, own)
-            ends = _ends_of(gradient, workspace, piece % blocks, parts)
             for part in range(parts + 1):
                 ends[part] = 0
             for i in range(count):
@@ -110,6 +112,8 @@ def deal(dtype: str) -> Kernel:
                 part = _part_of(own[i], parts) + 1
                 items[ends[part]] = own[i]
                 ends[part] += 1
+            for part in range(parts + 1):
+                _ends_of(gradient, workspace, piece % blocks, parts)[part] = ends[part]
 
     return kernel(deal, dtype)
 

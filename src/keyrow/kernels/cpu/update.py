@@ -21,9 +21,8 @@ from keyrow.kernels.cpu.records import pooling_at, update_at
 from keyrow.kernels.cpu.rows import prefetch_row
 from keyrow.kernels.cpu.rules import RULES
 from keyrow.kernels.cpu.simd import Span, filled, load, prefetch_span, store, tiled
-from keyrow.kernels.cpu.transpose import TERM_MASK, collect, itemise, sort
+from keyrow.kernels.cpu.transpose import MOST_PARTS, TERM_MASK, collect, itemise, sort
 
-MOST_PARTS = 64
 # What `plan` reports: the number of parts, and the sizes of the workspace and a thread's scratch.
 PART_COUNT, WORKSPACE_BYTES, SCRATCH_BYTES, PARTS = range(4)
 
@@ -68,7 +67,8 @@ def plan(
         wanted = int(shares + 0.9) if threads else update.entries // (16 * _SMALLEST_PART) + 1
         update.parts = max(1, min(wanted, update.entries // _SMALLEST_PART, MOST_PARTS))
         packed_bytes = update.term_count * update.width * itemsize
-        is_worth_it = update.term_count * update.parts <= update.entries
+        # Each part packs all terms, which a small part reads too seldom to make up for.
+        is_worth_it = update.term_count * (4 * update.parts - 3) <= update.entries
         update.packs = is_worth_it and 0 < packed_bytes <= most_packed_bytes
         update.terms, size = size, size + 16 * update.term_count
         row_bytes = update.packs * packed_bytes + update.width * itemsize
