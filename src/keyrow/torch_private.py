@@ -18,6 +18,13 @@ submodules_of = attrgetter("_modules")
 buffers_of = attrgetter("_buffers")
 load_pre_hooks_of = attrgetter("_load_state_dict_pre_hooks")
 base_of = attrgetter("_base")
+# An optimizer's hooks, before and after.
+state_dict_hooks_of = attrgetter(
+    "_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks"
+)
+load_state_dict_hooks_of = attrgetter(
+    "_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks"
+)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -50,7 +50,7 @@ def check(job: TrainingJob, saved: State) -> None:
 def load(
     job: TrainingJob, saved: State, optimizer_states: list[dict[str, Any]], undo: ExitStack
 ) -> None:
-    """Load the model and the optimizers. Closing `undo` puts back what they had.
+    """Load the optimizers, and the weights in `saved`. Closing `undo` puts back what they had.
 
     Torch runs the user's hooks meanwhile, and stops wherever one of them raises.
     """
@@ -67,7 +67,11 @@ def _load_model(job: TrainingJob, saved: State) -> None:
         for own in filter(_is_expanded, job.model.state_dict(keep_vars=True).values()):
             own.data = own.data.contiguous()  # nothing can be copied into it otherwise
         state = job.model.state_dict()  # for its keys, and the modules' versions
-        state.update({name: saved[job.plain(name)] for name in state})
+        for name in list(state):
+            if job.plain(name) in saved:
+                state[name] = saved[job.plain(name)]
+            else:
+                del state[name]
         try:
             # `check` has compared the names, and a `state_dict` may leave frozen weights out.
             job.model.load_state_dict(state, strict=False)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from keyrow.data.loader import Loader
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.optim.base import TableOptimizer
+from keyrow.optim.combined import parts_of
 from keyrow.sharding.rank_group import RankGroup
 from keyrow.sharding.static import is_shard
 from keyrow.sources.source import Source
@@ -31,13 +32,14 @@ class TrainingJob:
         if not isinstance(model, nn.Module):
             raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}")
         self.model, self.loader = model, loader
-        self.optimizers = list(optimizers) if isinstance(optimizers, Sequence) else [optimizers]
-        for optimizer in self.optimizers:
+        given = list(optimizers) if isinstance(optimizers, Sequence) else [optimizers]
+        for optimizer in given:
             if not isinstance(optimizer, Optimizer):
                 raise InvalidTypeError(
                     f"optimizers must hold optimizers, not a {type(optimizer).__name__}; "
                     "put a scheduler's state_dict() in extra"
                 )
+        self.optimizers = [part for optimizer in given for part in parts_of(optimizer)]
         if loader is not None and not isinstance(loader, Loader):
             raise InvalidTypeError(f"loader must be a keyrow.Loader, not {type(loader).__name__}")
         self.tables = {self.plain(name): table for name, table in named_tables(model).items()}
@@ -63,6 +65,14 @@ class TrainingJob:
                 "which differs from rank to rank; leave it out and save it on each rank, or use a "
                 "keyrow.Table"
             )
+
+    def contents(self) -> dict[str, Any]:
+        """What a checkpoint says of the job as a whole."""
+        return {
+            "tables": {name: table.distribution.size for name, table in self.tables.items()},
+            "optimizers": [self.describe(optimizer) for optimizer in self.optimizers],
+            "loader": None if self.loader is None else self.loader.state_dict(),
+        }
 
     def describe(self, optimizer: Optimizer) -> dict[str, Any]:
         """What tells an optimizer from the others: its class, and what it trains."""

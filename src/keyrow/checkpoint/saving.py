@@ -100,12 +100,7 @@ def _refuse_clashing_names(tables: dict[str, TableState]) -> None:
 
 
 def _shared_tensors(job: TrainingJob, extra: Any) -> dict[str, Tensor]:
-    contents = {
-        "tables": {name: t.distribution.size for name, t in job.tables.items()},
-        "optimizers": [job.describe(optimizer) for optimizer in job.optimizers],
-        "loader": None if job.loader is None else job.loader.state_dict(),
-    }
-    parts = {"contents": contents, "dense": dense.state_of(job), "extra": extra}
+    parts = {"contents": job.contents(), "dense": dense.state_of(job), "extra": extra}
     parts |= {f"optimizer{n}": each.state_dict() for n, each in enumerate(job.optimizers)}
     return {k: v for name, tree in parts.items() for k, v in trees.flatten(tree, name).items()}
 

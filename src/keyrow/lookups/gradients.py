@@ -11,8 +11,9 @@ from torch import Tensor
 from keyrow.buffers import address_of
 from keyrow.errors import UsageError
 from keyrow.kernels.cpu.records import SETTINGS, UPDATE, joined
-from keyrow.lookups.lookup import Lookup
+from keyrow.lookups.lookup import Group, Lookup, Member
 from keyrow.pooling import engine_for
+from keyrow.pooling.matrices import allocate
 from keyrow.storage.columns import AnyColumn, ColumnSpec
 from keyrow.storage.rollback import all_or_nothing
 from keyrow.storage.storage import Storage, end_step_all, expire_all
@@ -97,6 +98,41 @@ def scale(tables: Sequence[TableState], factor: float) -> None:
     for table in tables:
         for gradients, number in table.pending:
             gradients.records["scale"][number] *= factor
+
+
+def clamp(tables: Sequence[TableState], bound: float) -> None:
+    """Replace what is pending with each row's sum, clamped to ±`bound`."""
+    with claims.changing([table for table in tables if table.pending]):
+        for own in _by_device(tables):
+            ids, sums, memory = _sums_by_row(own)
+            memory.clamp_(-bound, bound)
+            lookup = Lookup(Group([Member(table, learns=True) for table in own]), ids)
+            lookup.find()
+            records = lookup.records()
+            records["matrix"], records["stride"] = sums, records["width"]
+            clamped = Gradients(lookup, records, [memory])
+            for number, table in enumerate(own):
+                table.pending = ((clamped, number),)
+
+
+def _sums_by_row(tables: list[TableState]) -> tuple[list[Tensor], np.ndarray, Tensor]:
+    """For each table, the ids that have a gradient and their sums' address; and that memory."""
+    gradients, updates, like = _gather(tables)
+    ids, places = [], []
+    for table in tables:
+        parts = [each.lookup.batch.slots_of(number) for each, number in table.pending]
+        # With the -1 of the ids without a row in front, every other place is one too high.
+        slots, inverse = np.unique(np.concatenate([[-1], *parts]).clip(-1), return_inverse=True)
+        ids.append(torch.from_numpy(table.storage.index.ids_at(slots[1:].astype(np.int32))))
+        places += np.split(
+            (inverse[1:] - 1).astype(np.int32), np.cumsum(list(map(len, parts)))[:-1]
+        )
+    gradients["slots"], updates["extent"] = list(map(address_of, places)), list(map(len, ids))
+    engine = engine_for(like.device)
+    memory, sums = allocate(engine, updates["extent"] * updates["width"], like)
+    updates["rows"] = sums
+    engine.row_gradients(gradients, updates, memory)
+    return ids, sums, memory
 
 
 class _Work(NamedTuple):

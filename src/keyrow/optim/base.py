@@ -22,12 +22,46 @@ Group = dict[str, Any]
 StateNames = tuple[str | None, str | None, str | None, str | None]
 
 
-class TableOptimizer(torch.optim.Optimizer):
+class KeyrowOptimizer(torch.optim.Optimizer):
+    """Refuses the ways in which trainers treat gradients that would miss those of tables."""
+
+    # This makes GradScaler hand over its scale, which is the moment to refuse it.
+    _step_supports_amp_scaling = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "grad_scale":
+            raise UsageError(
+                "GradScaler cannot unscale the gradients of keyrow tables; "
+                "use torch.autocast with bfloat16, which needs no scaler"
+            )
+        super().__setattr__(name, value)
+
+    def _patch_step_function(self) -> None:
+        """Torch wraps `step` for hooks and the profiler, which is a twentieth of a small step."""
+        plain = type(self).step
+        if getattr(plain, "hooked", False):
+            return
+        observed = self.profile_hook_step(plain)
+
+        @functools.wraps(plain)
+        def step(optimizer: KeyrowOptimizer, *args: Any, **kwargs: Any) -> Any:
+            is_observed = torch_private.is_step_observed(optimizer)
+            return (observed if is_observed else plain)(optimizer, *args, **kwargs)
+
+        step.hooked = True  # type: ignore[attr-defined]
+        type(self).step = step  # type: ignore[method-assign, assignment]
+
+    def _run(self, closure: Callable[[], Any] | None) -> Any:
+        if closure is None:
+            return None
+        with torch.enable_grad():
+            return closure()
+
+
+class TableOptimizer(KeyrowOptimizer):
     """Trains every `Table` inside some modules. The state of a row lives in its table."""
 
     _RULE: ClassVar[str]
-    # This makes GradScaler hand over its scale, which is the moment to refuse it.
-    _step_supports_amp_scaling = True
 
     def __init__(self, module: Modules, defaults: Group) -> None:
         self._check(defaults)
@@ -62,10 +96,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Sum each id's recorded gradients, update its row once, and release the records."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = self._run(closure)
         rules = [
             gradients.Rule(
                 tables,
@@ -83,35 +114,12 @@ class TableOptimizer(torch.optim.Optimizer):
         _warn_of_replicas(self._states)
         return loss
 
-    def _patch_step_function(self) -> None:
-        """Torch wraps `step` for hooks and the profiler, which is a twentieth of a small step."""
-        plain = type(self).step
-        if getattr(plain, "hooked", False):
-            return
-        observed = self.profile_hook_step(plain)
-
-        @functools.wraps(plain)
-        def step(optimizer: TableOptimizer, *args: Any, **kwargs: Any) -> Any:
-            is_observed = torch_private.is_step_observed(optimizer)
-            return (observed if is_observed else plain)(optimizer, *args, **kwargs)
-
-        step.hooked = True  # type: ignore[attr-defined]
-        type(self).step = step  # type: ignore[method-assign, assignment]
-
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Release the recorded gradients. There are no dense ones to zero instead."""
         for router, sharded in routers_of(self._states).items():
             router.drop_gradients(sharded)
         for table in self._states:
             table.pending = ()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "grad_scale":
-            raise UsageError(
-                "GradScaler cannot unscale the gradients of keyrow tables; "
-                "use torch.autocast with bfloat16, which needs no scaler"
-            )
-        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_tables": self._tables, "_constructed": True}

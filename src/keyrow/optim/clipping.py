@@ -1,4 +1,4 @@
-"""Clip the gradients of tables and dense parameters by their joint norm."""
+"""Clip the gradients of tables and dense parameters together, by norm or by value."""
 
 import math
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from keyrow import signals
 from keyrow.errors import InvalidValueError, UsageError
+from keyrow.kernels.cpu import threads
 from keyrow.lookups import gradients
 from keyrow.optim.base import modules_of, routers_of
 from keyrow.tables.state import tables_in
@@ -34,8 +35,7 @@ def clip_grad_norm_(
         )
     modules = modules_of(module)
     tables = list(tables_in(modules))
-    parameters = dict.fromkeys(p for module in modules for p in module.parameters())
-    dense = [p.grad for p in parameters if p.grad is not None and p.grad.numel()]
+    dense = _dense_gradients(modules)
 
     terms = [gradients.norm_terms([t for t in tables if not t.distribution.is_sharded], power)]
     for router, sharded in routers_of(tables).items():
@@ -58,6 +58,31 @@ def clip_grad_norm_(
                 gradient.mul_(scale)
             gradients.scale(tables, scale)
     return total.float()
+
+
+@torch.no_grad()
+def clip_grad_value_(module: nn.Module | Iterable[nn.Module], clip_value: float) -> None:
+    """Like `torch.nn.utils.clip_grad_value_`, over a module's tables and dense parameters.
+
+    An id's gradient is its sum over all lookups so far. With sharded tables this is collective.
+    """
+    if not (bound := float(clip_value)) >= 0:
+        raise InvalidValueError(f"clip_value must be at least 0, not {clip_value}")
+    modules = modules_of(module)
+    tables = list(tables_in(modules))
+    for router, sharded in routers_of(tables).items():
+        router.deliver_gradients(sharded)
+    with signals.deferred(), threads.training():
+        gradients.clamp(tables, bound)
+        for gradient in _dense_gradients(modules):
+            if gradient.is_sparse:
+                gradient = gradient.copy_(gradient.coalesce()).values()
+            gradient.clamp_(-bound, bound)
+
+
+def _dense_gradients(modules: list[nn.Module]) -> list[Tensor]:
+    parameters = dict.fromkeys(p for module in modules for p in module.parameters())
+    return [p.grad for p in parameters if p.grad is not None and p.grad.numel()]
 
 
 def _combine(terms: Tensor, power: float) -> Tensor:

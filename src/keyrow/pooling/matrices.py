@@ -50,7 +50,7 @@ def point_at(records: np.ndarray, matrices: Sequence[Tensor | None]) -> None:
 def unpool_maxima(engine: Engine, gradients: np.ndarray, which: list[int], like: Tensor) -> Tensor:
     """Turn some gradients, of maxima, into those of their entries unpooled; give their memory."""
     own = gradients[which]
-    routed, own["result"] = _allocate(engine, own["entries"] * own["width"], like)
+    routed, own["result"] = allocate(engine, own["entries"] * own["width"], like)
     engine.route_maxima(own, routed)
     own["bags"], own["length"], own["offsets"], own["mode"] = own["entries"], 1, 0, SUM
     own["matrix"], own["stride"], own["column"] = own["result"], own["width"], 0
@@ -60,7 +60,7 @@ def unpool_maxima(engine: Engine, gradients: np.ndarray, which: list[int], like:
 
 def weight_gradients(engine: Engine, gradients: np.ndarray, like: Tensor) -> Sequence[Tensor]:
     """The gradient of each pooling's weights."""
-    results, gradients["result"] = _allocate(engine, gradients["entries"], like)
+    results, gradients["result"] = allocate(engine, gradients["entries"], like)
     engine.weight_gradients(gradients, like)
     return results.split_with_sizes(gradients["entries"].tolist())
 
@@ -72,13 +72,13 @@ def row_gradients(
     updates = np.zeros(len(gradients), UPDATE)
     updates["width"], updates["extent"] = gradients["width"], counts
     gradients["update"], sizes = np.arange(len(gradients)), updates["width"] * counts
-    results, updates["rows"] = _allocate(engine, sizes, like)
+    results, updates["rows"] = allocate(engine, sizes, like)
     engine.row_gradients(gradients, updates, results)
     parts = zip(results.split_with_sizes(sizes.tolist()), counts, updates["width"], strict=True)
     return [part.view(count, width) for part, count, width in parts]
 
 
-def _allocate(engine: Engine, sizes: np.ndarray, like: Tensor) -> tuple[Tensor, np.ndarray]:
+def allocate(engine: Engine, sizes: np.ndarray, like: Tensor) -> tuple[Tensor, np.ndarray]:
     """One flat tensor for parts of these sizes, and the address of each."""
     whole = engine.empty(int(sizes.sum()), 1, like.dtype, like.device).view(-1)
     return whole, whole.data_ptr() + like.element_size() * (sizes.cumsum() - sizes)

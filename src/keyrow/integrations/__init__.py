@@ -1,0 +1,1 @@
+"""keyrow inside other libraries. Each module imports its library; nothing else imports these."""
