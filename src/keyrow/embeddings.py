@@ -1,8 +1,8 @@
 """The module that looks up and pools all features of a batch."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,55 +12,15 @@ from keyrow.errors import (
     InvalidTypeError,
     InvalidValueError,
     KeyrowError,
-    MissingKeyError,
-    UsageError,
 )
 from keyrow.lookups.feature import Feature, with_parts
 from keyrow.lookups.plans import Plans
 from keyrow.sources.source import Source
+from keyrow.vectors import Vectors
 
 __all__ = ["Embeddings", "Feature", "Vectors"]
 
 _ROLES = ("source", "transform")
-
-
-class Vectors(Mapping[str, Any]):
-    """What `Embeddings` gives: a read-only mapping from feature name to tensor or `Ragged`."""
-
-    def __init__(
-        self, features: dict[str, Any], joined: Tensor | None, widths: Sequence[int]
-    ) -> None:
-        """The features that are None lie side by side in `joined`. They are split off on demand."""
-        self._features, self._joined, self._widths = features, joined, widths
-
-    def concat(self) -> Tensor:
-        """The `(B, D)` features side by side, in their declared order, without a copy."""
-        if self._joined is None:
-            raise UsageError('there is nothing to concatenate: every pool is "tile" or None')
-        return self._joined
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._features:
-            raise MissingKeyError(f"there is no feature {name!r}, only {list(self._features)}")
-        if self._features[name] is None:
-            self._split()
-        return self._features[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._features)
-
-    def __len__(self) -> int:
-        return len(self._features)
-
-    def __repr__(self) -> str:
-        return f"Vectors({dict(self)})"
-
-    def _split(self) -> None:
-        assert self._joined is not None
-        with torch.enable_grad():  # the first to ask may be logging, under no_grad
-            views = self._joined.split_with_sizes(self._widths, dim=1)
-        names = [name for name, value in self._features.items() if value is None]
-        self._features = self._features | dict(zip(names, views, strict=True))
 
 
 class Embeddings(nn.Module):
@@ -115,6 +75,10 @@ class Embeddings(nn.Module):
             return torch.compiler.disable(self._look_up)(batch)
         return self._look_up(batch)
 
+    if TYPE_CHECKING:
+
+        def __call__(self, batch: Mapping[str, Any]) -> Vectors: ...
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith(_ROLES):
             self._followed_modules = None
@@ -166,14 +130,16 @@ class Embeddings(nn.Module):
         return Vectors(*self._plans.current(self._device)(batch, self.training))
 
 
+def attribute_name(role: str, feature: str) -> str:
+    """The attribute for a feature's "source" or "transform". Torch allows no dot in one."""
+    return f"{role}_{feature.replace('%', '%25').replace('.', '%2E')}"
+
+
 def _attributes_of(features: Mapping[str, Feature]) -> dict[str, dict[str, tuple[str, str]]]:
     attributes: dict[str, dict[str, tuple[str, str]]] = {name: {} for name in features}
     firsts: dict[int, str] = {}
     for name, feature in features.items():
         for role in _ROLES:
-            own, part = (
-                f"{role}_{name.replace('%', '%25').replace('.', '%2E')}",
-                getattr(feature, role),
-            )
+            own, part = attribute_name(role, name), getattr(feature, role)
             attributes[name][role] = own, own if part is None else firsts.setdefault(id(part), own)
     return attributes

@@ -1,6 +1,7 @@
 """Bags of different lengths, stored end to end."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -15,6 +16,8 @@ _CODE_BITS = 52
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
+# DDP looks for tensors only in the built-in containers and in dataclasses.
+@dataclass(init=False, repr=False, eq=False)
 class Ragged:
     """B bags, of which bag b is `values[offsets[b]:offsets[b + 1]]`.
 
@@ -29,6 +32,10 @@ class Ragged:
     """
 
     __slots__ = ("offsets", "values", "weights")
+
+    values: Tensor
+    offsets: Tensor
+    weights: Tensor | None
 
     def __init__(self, values: Tensor, offsets: Tensor, weights: Tensor | None = None) -> None:
         self.values = _tensor(values, "values")
@@ -217,7 +224,7 @@ def _named_parts(bags: Ragged) -> tuple[list[tuple[Any, Tensor]], None]:
     return [(pytree.GetAttrKey(name), getattr(bags, name)) for name in names], None
 
 
-# DDP, FSDP and torch.compile find the tensors of a module's inputs and outputs this way.
+# FSDP and torch.compile find the tensors of a module's inputs and outputs this way.
 pytree.register_pytree_node(
     Ragged,
     lambda bags: ([part for _, part in _named_parts(bags)[0]], None),
