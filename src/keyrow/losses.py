@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from keyrow.errors import InvalidTypeError, InvalidValueError
-from keyrow.ops import checks, jagged_segment_ids, scatter_logsumexp, scatter_sum
+from keyrow.ops import checks, jagged_segment_ids, scatter_logsumexp, scatter_max, scatter_sum
 from keyrow.ops.ids import numbered
 from keyrow.ops.library import opaque
 
@@ -24,8 +24,9 @@ def jrc_loss(
     *,
     lengths: Tensor | None = None,
     alpha: float = 0.5,
-    weights: Tensor | None = None,
+    weights: Tensor | float | None = None,
     reduction: str = "mean",
+    backend: str = "auto",
 ) -> Tensor:
     """Joint ranking and calibration (Sheng et al., 2023), for `(B, 2)` logits z and labels y.
 
@@ -34,8 +35,9 @@ def jrc_loss(
 
     Args:
         labels: `(B,)` of 0 and 1, in any dtype.
-        weights: `(B,)` factors on the samples' costs.
+        weights: `(B,)` factors on the samples' costs, or one number for all.
         reduction: "mean" divides the sum by B, "sum" does not, and "none" gives each cost.
+        backend: As for `keyrow.ops`. Only "torch" has a second derivative.
 
     >>> logits = torch.tensor([[0.0, 1.0], [1.0, 0.0], [0.0, 0.0], [0.0, 2.0]])
     >>> jrc_loss(logits, torch.tensor([1, 0, 0, 1]), torch.tensor([7, 7, 7, 9]))
@@ -48,18 +50,20 @@ def jrc_loss(
         raise InvalidValueError(f"alpha must be from 0 to 1, not {alpha}")
     if reduction not in ("mean", "sum", "none"):
         raise InvalidValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    weights = weights if weights is None else checks.floats(weights, "weights", 1)
-    checks.parallel(logits=logits, labels=_flat(labels), weights=weights)
+    factors = None if weights is None else _factors(weights, logits)
+    checks.parallel(logits=logits, labels=_flat(labels), weights=factors)
     classes = _binary(labels.detach())
     lists, room, _ = _lists(logits, sessions, lengths)
 
     own = torch.where(classes == 1, logits[:, 1], logits[:, 0])
     other = torch.where(classes == 1, logits[:, 0], logits[:, 1])
     # Each sample is a rival of those with the other label, and competes with that label's logit.
-    rivals = scatter_logsumexp(other, 2 * lists + 1 - classes, 2 * room)
-    ranking = functional.softplus(rivals.index_select(0, 2 * lists + classes) - own)
+    joins, faces = 2 * lists + 1 - classes, 2 * lists + classes
+    tops = _tops(other, joins, 2 * room, backend)
+    rivals = scatter_logsumexp(other - tops[joins], joins, 2 * room, backend=backend)
+    ranking = functional.softplus(rivals.index_select(0, faces) + (tops[faces] - own))
     costs = alpha * functional.softplus(other - own) + (1 - alpha) * ranking
-    costs = costs if weights is None else costs * weights
+    costs = costs if factors is None else costs * factors
     if reduction == "none":
         return costs
     return costs.sum() / (max(costs.shape[0], 1) if reduction == "mean" else 1)
@@ -72,11 +76,13 @@ def listwise_rank_loss(
     *,
     lengths: Tensor | None = None,
     temperature: float | Tensor = 1.0,
+    backend: str = "auto",
 ) -> Tensor:
     """The softmax loss of `(B,)` logits, averaged over all lists.
 
     A list costs the mean over its positives (label ≠ 0) of `−log softmax(logits / temperature)`,
     or 0 if it lacks a positive or a negative. `temperature` may be a learnable tensor.
+    `backend` is as for `keyrow.ops`, and only "torch" has a second derivative.
 
     >>> logits, labels = torch.tensor([2.0, 1.0, 0.0, 5.0]), torch.tensor([1, 0, 0, 0])
     >>> listwise_rank_loss(logits, labels, lengths=torch.tensor([3, 1]))
@@ -91,12 +97,29 @@ def listwise_rank_loss(
     lists, room, count = _lists(logits, sessions, lengths)
 
     positive, masked = labels != 0, logits == -torch.inf
+    logits = logits - _tops(logits, lists, room, backend)[lists]
     # A logit of -inf masks a sample. Dividing it would give the temperature a NaN gradient.
     scores = (logits.masked_fill(masked, 0) / temperature).masked_fill(masked, -torch.inf)
     columns = [scores.masked_fill(~positive, 0), positive.to(scores), (~positive).to(scores)]
-    sums, positives, negatives = scatter_sum(torch.stack(columns, 1), lists, room).unbind(1)
-    costs = scatter_logsumexp(scores, lists, room) - sums / positives.clamp(min=1)
+    totals = scatter_sum(torch.stack(columns, 1), lists, room, backend=backend)
+    sums, positives, negatives = totals.unbind(1)
+    costs = scatter_logsumexp(scores, lists, room, backend=backend) - sums / positives.clamp(min=1)
     return costs.masked_fill((positives == 0) | (negatives == 0), 0).sum() / count
+
+
+def _tops(logits: Tensor, groups: Tensor, count: int, backend: str) -> Tensor:
+    """Each group's largest logit. Taking it off first keeps the small differences of large ones."""
+    return scatter_max(logits.detach(), groups, count, backend=backend).nan_to_num(0, 0, 0)
+
+
+def _factors(weights: Tensor | float, logits: Tensor) -> Tensor:
+    if isinstance(weights, int | float | np.integer | np.floating):
+        return logits.new_full(logits.shape[:1], float(weights))
+    if isinstance(weights, Tensor) and not (weights.is_floating_point() or weights.is_complex()):
+        weights = weights.to(logits.dtype)
+    if isinstance(weights, Tensor) and weights.dim() == 0:
+        weights = weights.to(logits.device).expand(logits.shape[0])
+    return checks.floats(weights, "weights", 1)
 
 
 def _flat(labels: Tensor) -> Tensor:

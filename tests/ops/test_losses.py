@@ -103,3 +103,54 @@ def test_bad_input_is_named(change, message):
     pair = torch.tensor([0, 1])
     with pytest.raises(kr.KeyrowError, match=message):
         jrc_loss(**{"logits": torch.zeros(2, 2), "labels": pair, "sessions": pair} | change)
+
+
+LOGITS = torch.tensor([[0.25, 1.0], [1.5, 0.0], [0.5, 0.75], [0.0, 2.0], [1.0, 0.25], [0.5, 0.0]])
+LABELS, SESSIONS = torch.tensor([1, 0, 1, 1, 0, 0]), torch.tensor([7, 7, 7, 9, 9, 9])
+BOTH_LOSSES = pytest.mark.parametrize(
+    ("loss", "logits"),
+    [(kr.losses.jrc_loss, LOGITS), (kr.losses.listwise_rank_loss, LOGITS[:, 1])],
+    ids=["jrc", "listwise"],
+)
+
+
+@pytest.mark.parametrize("weights", [2, 2.0, torch.tensor(2.0), torch.full((6,), 2)], ids=repr)
+def test_jrc_takes_one_weight_for_all_and_whole_numbers(weights):
+    weighted = kr.losses.jrc_loss(LOGITS, LABELS, SESSIONS, weights=weights)
+    torch.testing.assert_close(weighted, 2 * kr.losses.jrc_loss(LOGITS, LABELS, SESSIONS))
+
+
+@BOTH_LOSSES
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16, torch.uint16], ids=str)
+def test_sessions_and_lengths_may_be_narrow_integers(loss, logits, dtype):
+    expected = loss(logits, LABELS, SESSIONS)
+    torch.testing.assert_close(loss(logits, LABELS, SESSIONS.to(dtype)), expected)
+    lengths = torch.tensor([3, 3]).to(dtype)
+    torch.testing.assert_close(loss(logits, LABELS, lengths=lengths), expected)
+
+
+@BOTH_LOSSES
+@pytest.mark.parametrize("offset", [1e4, -1e6])
+def test_an_offset_on_all_logits_costs_no_precision(loss, logits, offset):
+    torch.testing.assert_close(
+        loss(logits + offset, LABELS, SESSIONS), loss(logits, LABELS, SESSIONS)
+    )
+
+
+def test_a_low_temperature_costs_no_precision():
+    logits, positive = LOGITS[:, 1] / 1e4 + 0.9, LABELS.view(2, 3)
+    chances = (logits.double() / 1e-4).view(2, 3).log_softmax(1)
+    expected = (-(chances * positive).sum(1) / positive.sum(1)).mean()
+    got = kr.losses.listwise_rank_loss(logits, LABELS, SESSIONS, temperature=1e-4)
+    assert float(got) == pytest.approx(float(expected), rel=1e-5)
+
+
+@BOTH_LOSSES
+def test_the_advice_for_a_second_derivative_works(loss, logits):
+    logits = logits.double().requires_grad_()
+    [slope] = torch.autograd.grad(loss(logits, LABELS, SESSIONS), logits, create_graph=True)
+    with pytest.raises(kr.KeyrowError, match="backend='torch'"):
+        slope.square().sum().backward()
+    assert torch.autograd.gradgradcheck(
+        lambda given: loss(given, LABELS, SESSIONS, backend="torch"), logits
+    )

@@ -11,6 +11,7 @@ from keyrow.ops.library import opaque
 from keyrow.pooling import ENGINES
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.uint32)
 _BACKENDS = ("auto", "numba", "triton", "torch", "recis")
 _MOST_GROUPS = 2**31 - 1
 
@@ -26,10 +27,12 @@ def floats(value: Any, name: str, dims: int | None = None) -> Tensor:
 
 
 def integers(value: Any, name: str) -> Tensor:
-    """`value`, a flat tensor of int32 or int64."""
+    """`value`, a flat tensor of int32 or int64, to which narrower integers are widened."""
     _check_dense(value, name, 1)
+    if value.dtype in _NARROW_INTEGERS:
+        return value.long()
     if value.dtype not in (torch.int32, torch.int64):
-        raise InvalidTypeError(f"{name} must be int32 or int64, not {value.dtype}")
+        raise InvalidTypeError(f"{name} must be int32 or int64, or narrower, not {value.dtype}")
     return value
 
 

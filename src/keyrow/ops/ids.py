@@ -96,7 +96,7 @@ def _tensors(given: Any, name: str) -> list[Tensor]:
         raise InvalidValueError(f"{name} is an empty list")
     named = {f"{name}[{n}]": checks.integers(part, f"{name}[{n}]") for n, part in enumerate(given)}
     checks.together(**named)
-    return list(given)
+    return list(named.values())
 
 
 def _longs(like: Tensor, size: Any) -> Tensor:

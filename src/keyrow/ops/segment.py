@@ -78,7 +78,8 @@ def _ragged_embedding_segment_reduce(
 ) -> Tensor:
     _check_combiner(combiner, [*MODES, "tile"])
     rows, weights, picks = _checked_entries(unique_emb, weight, reverse_indices)
-    checks.together(unique_emb=rows, offsets=checks.integers(offsets, "offsets"))
+    offsets = checks.integers(offsets, "offsets")
+    checks.together(unique_emb=rows, offsets=offsets)
     count, bs, tile_len = offsets.shape[0] - 1, list(bs), list(tile_len)
     if count < 0:
         raise InvalidValueError("offsets is empty, but B segments take B + 1 offsets")
@@ -119,7 +120,8 @@ def sparse_embedding_segment_reduce(
     """
     _check_combiner(combiner, list(MODES))
     rows, weights, picks = _checked_entries(unique_emb, weight, reverse_indices)
-    checks.parallel(reverse_indices=picks, segment_ids=checks.integers(segment_ids, "segment_ids"))
+    segment_ids = checks.integers(segment_ids, "segment_ids")
+    checks.parallel(reverse_indices=picks, segment_ids=segment_ids)
     count = checks.size(num_segments, "num_segments")
     segments = checks.in_range(segment_ids, count, "segment_ids")
     picks = checks.in_range(picks, rows.shape[0], "reverse_indices")
@@ -170,7 +172,8 @@ def weight_norm_sparse(
     tensor([0.5000, 1.0000, 0.5000])
     """
     checks.floats(data[:0] if isinstance(data, Tensor) and data.dim() else data, "data")
-    checks.together(data=data, segment_ids=checks.integers(segment_ids, "segment_ids"))
+    segment_ids = checks.integers(segment_ids, "segment_ids")
+    checks.together(data=data, segment_ids=segment_ids)
     checks.engine_name(backend, data.device)
     count = checks.size(num_segments, "num_segments")
     segments = checks.in_range(segment_ids, count, "segment_ids")
