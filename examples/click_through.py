@@ -12,6 +12,7 @@ import os
 import tempfile
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ DIM, ACCUMULATED, STEPS_A_SAVE = 16, 2, 1000
 
 
 class Dlrm(nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.embeddings = kr.Embeddings(
             {
@@ -42,14 +43,14 @@ class Dlrm(nn.Module):
         pairs = len(IDS) * (len(IDS) + 1) // 2
         self.top = nn.Sequential(nn.Linear(DIM + pairs, 128), nn.ReLU(), nn.Linear(128, 1))
 
-    def forward(self, batch):
+    def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         dense = self.bottom(torch.stack([batch[name] for name in COUNTS], 1).clamp(min=0).log1p())
         vectors = torch.cat([dense, self.embeddings(batch).concat()], 1).unflatten(1, (-1, DIM))
         first, second = torch.triu_indices(len(IDS) + 1, len(IDS) + 1, offset=1)
         return self.top(torch.cat([dense, (vectors @ vectors.mT)[:, first, second]], 1))[:, 0]
 
 
-def made_up_log(path, rows=30_000):
+def made_up_log(path: Path, rows: int = 30_000) -> Path:
     random = np.random.default_rng(0)
     counts, ids = random.poisson(3, (rows, len(COUNTS))), random.zipf(1.3, (rows, len(IDS))) % 2**32
     clicked = random.logistic(size=rows) + 2 * (ids[:, 0] % 2) + counts[:, 0] > 5
@@ -59,29 +60,29 @@ def made_up_log(path, rows=30_000):
     return path
 
 
-def main(files, checkpoint, epochs):
+def main(files: list[str] | Path, checkpoint: str, epochs: int) -> None:
     torch.manual_seed(0)
-    model = wrapped = kr.shard(Dlrm())
-    if dist.is_initialized():
-        wrapped = nn.parallel.DistributedDataParallel(model)
+    model = kr.shard(Dlrm())
+    ddp = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else None
     optimizers = (
         kr.optim.RowwiseAdagrad(model, lr=0.05),
         torch.optim.Adam(model.parameters(), 0.003),
     )
     csv = kr.Csv(delimiter="\t", names=list(COLUMNS))
     loader = kr.Loader(files, columns=COLUMNS, batch_size=256, shuffle=True, csv=csv)
-    state, seen = {"optimizers": optimizers, "loader": loader}, 0
+    state: dict[str, Any] = {"optimizers": optimizers, "loader": loader}
+    seen = 0
     with suppress(FileNotFoundError):
         seen = kr.load(checkpoint, model, **state)
 
     while loader.epoch < epochs:
-        recent = []
+        recent: list[tuple[torch.Tensor, torch.Tensor]] = []
         for batch in loader:
             seen += 1
             ends_epoch = seen % len(loader) == 0
             steps = ends_epoch or seen % ACCUMULATED == 0
-            with wrapped.no_sync() if dist.is_initialized() and not steps else nullcontext():
-                scores = wrapped(batch)
+            with ddp.no_sync() if ddp and not steps else nullcontext():
+                scores = (ddp or model)(batch)
                 loss = nn.functional.binary_cross_entropy_with_logits(scores, batch["label"])
                 (loss / ACCUMULATED).backward()
             recent = [*recent[-49:], (scores.detach(), batch["label"])]

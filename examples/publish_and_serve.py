@@ -16,15 +16,15 @@ import keyrow as kr
 
 
 class Model(nn.Module):
-    def __init__(self, items):
+    def __init__(self, items: kr.Source) -> None:
         super().__init__()
         self.embeddings, self.head = kr.Embeddings({"item": kr.Feature(items)}), nn.Linear(8, 1)
 
-    def forward(self, batch):
+    def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         return self.head(self.embeddings(batch).concat())[:, 0]
 
 
-def main(folder, url=None):
+def main(folder: Path, url: str | None = None) -> None:
     torch.manual_seed(0)
     key = "example:item:{id}"
     store = kr.RedisStore(url, key=key) if url else kr.SqliteStore(folder / "items.db", key=key)

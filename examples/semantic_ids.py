@@ -19,7 +19,7 @@ import torch
 import keyrow as kr
 
 
-def main(folder, index, url=None):
+def main(folder: Path, index: str, url: str | None = None) -> None:
     torch.manual_seed(0)
     tokens = json.loads(Path(index).read_text())
     items = kr.to_ids(list(tokens))
@@ -36,7 +36,7 @@ def main(folder, index, url=None):
     train, test = torch.randperm(len(items)).tensor_split([len(items) * 4 // 5])
     with kr.Cache(store, payload) as cache:
 
-        def score(answer):
+        def score(answer: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
             return model({"codes": kr.Ragged.from_codes(*answer)}).concat()[:, 0]
 
         for _ in range(10):

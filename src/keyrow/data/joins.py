@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ from keyrow.sources.source import (
 )
 from keyrow.storage.index import Index
 
+Missing = Literal["zeros", "drop", "error"]
+
 
 class UnmatchedError(MissingKeyError):
     """With `missing="error"`, the key in `row` of a batch has no match."""
@@ -38,10 +40,10 @@ class UnmatchedError(MissingKeyError):
 class BaseJoin(ABC):
     _label: str
 
-    def __init__(self, on: str, missing: str) -> None:
+    def __init__(self, on: str, missing: Missing) -> None:
         arguments.text(on, "on")
         self._on = on
-        self._missing = arguments.one_of(missing, "missing", ["zeros", "drop", "error"])
+        self._missing = arguments.one_of(missing, "missing", get_args(Missing))
 
     @abstractmethod
     def _look_up(
@@ -134,7 +136,7 @@ class Join(BaseJoin):
             batch or its entry from the list; or "error".
     """
 
-    def __init__(self, source: Source, *, on: str, name: str, missing: str = "zeros") -> None:
+    def __init__(self, source: Source, *, on: str, name: str, missing: Missing = "zeros") -> None:
         super().__init__(on, missing)
         if not isinstance(source, Source):
             raise InvalidTypeError(
@@ -206,7 +208,7 @@ class JoinFile(BaseJoin):
         on: str,
         columns: Mapping[str, ColumnType],
         key: str | None = None,
-        missing: str = "zeros",
+        missing: Missing = "zeros",
         csv: Csv | None = None,
     ) -> None:
         super().__init__(on, missing)

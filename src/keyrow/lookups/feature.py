@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -11,6 +11,7 @@ from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.pooling.bags import MODES
 from keyrow.sources.source import Source
 
+Pool = Literal["sum", "mean", "weighted_mean", "sqrtn", "max", "tile"] | None
 UNPOOLED = ("tile", None)
 # The kernels' mode for each `pool`.
 POOLS = {pool: MODES.get(pool or "", MODES["sum"]) for pool in (*MODES, *UNPOOLED)}
@@ -33,10 +34,10 @@ class Feature:
 
     source: Source
     _: KW_ONLY
-    pool: str | None = "sum"
+    pool: Pool = "sum"
     column: str | None = None
     length: int | None = None
-    keep: str = "first"
+    keep: Literal["first", "last"] = "first"
     transform: nn.Module | None = None
     wait: bool | None = None
 

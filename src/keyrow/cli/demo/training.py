@@ -18,6 +18,7 @@ import keyrow as kr
 from keyrow.cli import common
 from keyrow.cli.demo import movielens
 from keyrow.errors import InvalidValueError
+from keyrow.lookups.feature import Pool
 
 _DIM, _BATCH, _LIKED, _STEPS_A_SAVE = 16, 1024, 4.0, 5000
 
@@ -36,7 +37,7 @@ class Recommender(nn.Module):
 
     def __init__(self, device: str) -> None:
         super().__init__()
-        pools = {"userId": "sum", "movieId": "sum", "genres": "mean"}
+        pools: dict[str, Pool] = {"userId": "sum", "movieId": "sum", "genres": "mean"}
         self.embeddings = kr.Embeddings(
             {
                 name: kr.Feature(kr.Table(_DIM, device=device), pool=pool)
