@@ -1,5 +1,6 @@
 """Every private name of torch that keyrow uses, so that an upgrade can break only this module."""
 
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -17,7 +18,6 @@ LIBRARY_PATH = torch._C.__file__
 submodules_of = attrgetter("_modules")
 buffers_of = attrgetter("_buffers")
 load_pre_hooks_of = attrgetter("_load_state_dict_pre_hooks")
-base_of = attrgetter("_base")
 # An optimizer's hooks, before and after.
 state_dict_hooks_of = attrgetter(
     "_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks"
@@ -35,6 +35,12 @@ def version_of(tensor: Tensor) -> int:
         return 0
 
 
+def is_memory_shared(tensor: Tensor) -> bool:
+    """Whether any other tensor lies in the same storage, apart from a view's own base."""
+    storage = tensor.untyped_storage()  # which counts too
+    return torch._C._storage_Use_Count(storage._cdata) > 2 + (tensor._base is not None)
+
+
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and the values of a sparse tensor, which need not be coalesced."""
     return tensor._indices(), tensor._values()
@@ -50,6 +56,11 @@ def apply(function: Any, *arguments: Any) -> Any:
     if torch._C._are_functorch_transforms_active():
         return function.apply(*arguments)
     return super(torch.autograd.Function, function).apply(*arguments)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Have the running backward call this when it has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_in_backward() -> bool:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from keyrow import torch_private
 from keyrow.errors import UsageError
@@ -20,6 +19,7 @@ from keyrow.kernels.cpu.bags import MAX
 from keyrow.kernels.cpu.records import POOLING, joined
 from keyrow.lookups.gradients import Gradients
 from keyrow.lookups.lookup import Lookup
+from keyrow.lookups.second_derivatives import refusing_second_derivative
 from keyrow.pooling import engine_for, matrices
 from keyrow.pooling.matrices import Pooling
 from keyrow.tables import claims
@@ -60,8 +60,7 @@ def pool(
 ) -> tuple[Tensor, ...]:
     """The float32 matrices of a lookup that is resolved, and of poolings, all on one device."""
     task = _Task(lookup, poolings, outputs, device)
-    anchors = [table.parameters[ANCHOR] for table in lookup.group.learners] if lookup else []
-    inputs = *task.dense.values(), *task.weights.values(), *anchors
+    inputs = task.inputs()
     return torch_private.apply(_Pool, task, *inputs) if inputs else task.forward()
 
 
@@ -95,6 +94,12 @@ class _Task:
             weights = {n: p.bags.weights for n, p in numbered.items() if p.bags.weights is not None}
             self.weights = self.weights | weights
 
+    def inputs(self) -> list[Tensor]:
+        """The dense rows, the weights, and the anchors of the tables that learn."""
+        learners = self.lookup.group.learners if self.lookup else ()
+        anchors = [table.parameters[ANCHOR] for table in learners]
+        return [*self.dense.values(), *self.weights.values(), *anchors]
+
     def forward(self) -> tuple[Tensor, ...]:
         engine, (widths, _, _, firsts) = engine_for(self.device), self.outputs
         with claims.reading(self.tables.values()) if self.tables else nullcontext():
@@ -115,7 +120,7 @@ class _Task:
 
     def backward(self, needs: Sequence[bool], given: Sequence[Tensor | None]) -> list[Any]:
         """The gradients of the dense rows and of the weights."""
-        gradients = [None if gradient is None else _own(gradient) for gradient in given]
+        gradients = [None if gradient is None else _addressable(gradient) for gradient in given]
         like = next(gradient for gradient in gradients if gradient is not None)
         engine, numbers = engine_for(self.device), self.outputs.numbers
         inputs = [*self.dense, *self.weights]
@@ -144,7 +149,8 @@ class _Task:
             found = matrices.row_gradients(engine, records.take(own), counts, like)
             results.update(zip(dense, found, strict=True))
         if self.lookup and recorded:
-            Gradients(self.lookup, records, held).record(recorded)
+            (pending := Gradients(self.lookup, records, held)).record(recorded)
+            torch_private.after_backward(pending.copy_what_is_shared)
         return list(map(results.get, range(len(needs))))
 
     def _records(self) -> np.ndarray:
@@ -177,8 +183,6 @@ class _Task:
 
 
 class _Pool(torch.autograd.Function):
-    """Its inputs are the dense rows, the weights, and the anchors of the tables that learn."""
-
     @staticmethod
     def forward(ctx: Any, task: _Task, *_: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -186,23 +190,20 @@ class _Pool(torch.autograd.Function):
         return task.forward()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[1:]
         if all(gradient is None for gradient in gradients):
             return (None,) * (1 + len(needs))
         with threads.training():
-            return None, *ctx.task.backward(needs, gradients)
+            if not torch.is_grad_enabled():
+                return None, *ctx.task.backward(needs, gradients)
+            with torch.no_grad():
+                results = ctx.task.backward(needs, gradients)
+        return None, *refusing_second_derivative(results, *ctx.task.inputs(), *gradients)
 
 
-def _own(gradient: Tensor) -> Tensor:
-    """With a column stride of one, and safe until the step.
-
-    Another slice of a gradient's base may become a parameter's `.grad`, which changes in place.
-    """
-    base = torch_private.base_of(gradient)
-    may_share = base is not None and gradient.is_contiguous() and gradient.numel() < base.numel()
-    # The zeros that come from a function such as `sgn` have no memory.
-    if may_share or gradient.stride(1) != 1 or not gradient.data_ptr():
+def _addressable(gradient: Tensor) -> Tensor:
+    """With a column stride of one. The zeros from a function such as `sgn` have no memory."""
+    if gradient.stride(1) != 1 or not gradient.data_ptr():
         return gradient.clone(memory_format=torch.contiguous_format)
     return gradient

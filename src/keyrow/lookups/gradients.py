@@ -19,7 +19,7 @@ from keyrow.storage.rollback import all_or_nothing
 from keyrow.storage.storage import Storage, end_step_all, expire_all
 from keyrow.tables import claims
 from keyrow.tables.state import ANCHOR, TableState
-from keyrow.torch_private import version_of
+from keyrow.torch_private import is_memory_shared, version_of
 
 _STATE_FIELDS = "first_state", "second_state", "third_state", "scalars"
 
@@ -29,7 +29,7 @@ class Gradients:
 
     __slots__ = ("lookup", "matrices", "records", "versions")
 
-    def __init__(self, lookup: Lookup, records: np.ndarray, matrices: Sequence[Tensor]) -> None:
+    def __init__(self, lookup: Lookup, records: np.ndarray, matrices: list[Tensor]) -> None:
         self.lookup, self.records, self.matrices = lookup, records, matrices
         self.versions = list(map(version_of, matrices))
 
@@ -40,6 +40,19 @@ class Gradients:
             orphan.require_optimizer()
         for number in numbers:
             tables[number].pending += ((self, number),)
+
+    def copy_what_is_shared(self) -> None:
+        """Once backward has ended, a gradient's memory may also be the `.grad` of a parameter.
+
+        Clipping, accumulation and `zero_grad` change that in place.
+        """
+        for place, matrix in enumerate(self.matrices):
+            if is_memory_shared(matrix) and version_of(matrix) == self.versions[place]:
+                copy, records = matrix.clone(memory_format=torch.contiguous_format), self.records
+                own = records["matrix"] == matrix.data_ptr()
+                own &= records["stride"] == matrix.stride(0)
+                records["matrix"][own], records["stride"][own] = copy.data_ptr(), copy.stride(0)
+                self.matrices[place], self.versions[place] = copy, version_of(copy)
 
 
 class Rule(NamedTuple):

@@ -33,11 +33,14 @@ class Plans:
     def current(self, device: torch.device, is_training: bool | None = None) -> LookupPlan:
         """A table learns in its own training mode, unless `is_training` says that for all."""
         states, learners = self._states, []
-        if torch.is_grad_enabled() and is_training is not False:
-            training = (
-                states if is_training else [s for s, t in self._modules.items() if t.training]
-            )
-            learners = [state for state in training if state.parameters[ANCHOR].requires_grad]
+        for state in states if torch.is_grad_enabled() else ():
+            if not state.parameters[ANCHOR].requires_grad:
+                continue
+            if self._modules[state].training if is_training is None else is_training:
+                learners.append(state)
+                state.has_learnt = True
+            elif not state.has_learnt:
+                state.has_learnt = False
         key = device, learners, [state.whereabouts for state in states]
         for known, plan in self._plans:
             if known == key:

@@ -14,6 +14,7 @@ from keyrow import signals, torch_private
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.kernels.cpu import threads
 from keyrow.lookups import gradients
+from keyrow.optim.lightning_guard import Anchors
 from keyrow.tables.state import TableState, tables_in
 
 Modules = nn.Module | Iterable[nn.Module] | Iterable[dict[str, Any]]
@@ -62,6 +63,7 @@ class TableOptimizer(KeyrowOptimizer):
     """Trains every `Table` inside some modules. The state of a row lives in its table."""
 
     _RULE: ClassVar[str]
+    _warned_of: frozenset[TableState] = frozenset()
 
     def __init__(self, module: Modules, defaults: Group) -> None:
         self._check(defaults)
@@ -112,6 +114,7 @@ class TableOptimizer(KeyrowOptimizer):
                 router.deliver_gradients(sharded)
             gradients.step(self._RULE, rules)
         _warn_of_replicas(self._states)
+        self._warn_of_eval_mode()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -127,6 +130,19 @@ class TableOptimizer(KeyrowOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._claim_tables()
+
+    def _warn_of_eval_mode(self) -> None:
+        idle = [table for table in self._states if table.has_learnt is False]
+        for table in self._states:
+            table.has_learnt = None
+        if idle and (fresh := [table for table in idle if table not in self._warned_of]):
+            self._warned_of = self._warned_of.union(fresh)
+            warnings.warn(
+                f"this step did not train {', '.join(map(repr, fresh))}, since every lookup was "
+                "in eval mode. To train the rows of a model in eval mode, call table.train(); "
+                "else look up under torch.no_grad(), or freeze with table.requires_grad_(False).",
+                stacklevel=4,
+            )
 
     def _check(self, group: Group) -> None:
         """Refuse settings that are out of range."""
@@ -144,6 +160,8 @@ class TableOptimizer(KeyrowOptimizer):
         self._states = [table for group in self._grouped_states for table in group]
         for table in self._states:
             table.train_with(self)
+        for group in self.param_groups:
+            group["params"] = Anchors(group["params"])
 
 
 _SETTINGS = {

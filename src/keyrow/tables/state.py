@@ -52,6 +52,8 @@ class TableState:
         self.whereabouts = object()
         # What backward has recorded: `(gradients, the number of this table's record in them)`.
         self.pending: tuple[tuple[Any, int], ...] = ()
+        # Whether any lookup with gradients since the last step was in training mode; None for none.
+        self.has_learnt: bool | None = None
         self.optimizers: set[weakref.ref[torch.optim.Optimizer]] = set()
         # A tensor in shared memory, if `share_memory()` has made the table read-only.
         self.sharing: Tensor | None = None

@@ -1,0 +1,173 @@
+"""Habits from `nn.Embedding` work with tables, or are met with a word."""
+
+import copy
+import warnings
+
+import lightning
+import pytest
+import torch
+from torch import nn
+
+import keyrow as kr
+from tests.reference import assert_near
+
+IDS, ROWS = torch.tensor([0, 2, 2]), torch.arange(12.0).view(3, 4) / 4 - 1
+
+
+def new_table():
+    (table := kr.Table(4)).write(torch.arange(3), ROWS)
+    return table
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda rows, positions: rows(IDS[None]) + positions[None],
+        lambda rows, positions: rows(IDS) + positions,
+        lambda rows, positions: rows(IDS).flatten() + positions.flatten(),
+        lambda rows, positions: torch.cat([rows(IDS), positions]),
+        lambda rows, positions: torch.stack([rows(IDS), rows(IDS.flip(0)) + positions]),
+    ],
+)
+@pytest.mark.parametrize("habit", ["clip", "accumulate", "zero"])
+def test_rows_keep_a_gradient_whose_memory_a_parameter_takes_over(combine, habit):
+    embedding, table = nn.Embedding.from_pretrained(ROWS.clone(), freeze=False), new_table()
+    for rows, optimizer in [
+        (embedding, torch.optim.SGD(embedding.parameters(), lr=0.1)),
+        (table, kr.optim.SGD(table, lr=0.1)),
+    ]:
+        model = nn.Module()
+        model.rows, model.positions = rows, nn.Parameter(torch.ones(3, 4))
+        for _ in range(2 if habit == "accumulate" else 1):
+            combine(rows, model.positions).square().sum().backward()
+        if habit == "clip" and rows is table:
+            kr.optim.clip_grad_norm_(model, 0.5)
+        elif habit == "clip":
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        elif habit == "zero":
+            model.positions.grad.zero_()
+        optimizer.step()
+    assert_near(table.read(torch.arange(3))[0], embedding.weight)
+
+
+def test_a_gradient_that_nothing_shares_is_not_copied():
+    table, gradient = new_table(), torch.ones(4, 4)[:3]
+    optimizer = kr.optim.SGD(table)
+    table(IDS).backward(gradient)
+    gradient.zero_()
+    with pytest.raises(kr.KeyrowError, match="changed in place"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("call", ["table", "embeddings"])
+def test_a_step_after_only_eval_lookups_warns_once(call):
+    emb = kr.Embeddings({"a": kr.Feature(table := new_table()), "b": kr.Feature(kr.Table(7))})
+    optimizer = kr.optim.Combined(kr.optim.SGD(emb, lr=0.1))
+    table.eval()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            table(IDS) if call == "table" else emb({"a": IDS, "b": IDS}).concat().sum().backward()
+            optimizer.step()
+    [message] = [str(warning.message) for warning in caught]
+    assert "Table(4, rows=3), since" in message
+    assert "table.train()" in message
+    assert_near(table.read(torch.arange(3))[0], ROWS)
+
+
+@pytest.mark.filterwarnings("error")
+def test_validation_and_frozen_tables_give_no_warning():
+    table = new_table()
+    optimizer = kr.optim.SGD(table)
+    for modes in (False, True), (True, False):
+        for is_training in modes:
+            table.train(is_training)(IDS)
+        optimizer.step()
+    with torch.no_grad():
+        table.eval()(IDS)
+    optimizer.step()
+    table.requires_grad_(False)(IDS)
+    optimizer.step()
+    assert_near(table.read(torch.arange(3))[0], ROWS)
+
+
+class Plain(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.table, self.scale = new_table(), nn.Parameter(torch.tensor(100.0))
+
+    def configure_optimizers(self):
+        optimizer = kr.optim.Combined(torch.optim.SGD([self.scale]), kr.optim.SGD(self, lr=1.0))
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        return optimizer
+
+    def training_step(self, batch):
+        return self.scale * self.table(batch["user"]).sum()
+
+
+class Manual(Plain):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+        self.clip_gradients(self.optimizers(), 0.5)
+
+
+class ClippingItself(Plain):
+    def configure_gradient_clipping(self, optimizer, gradient_clip_val, gradient_clip_algorithm):
+        kr.optim.clip_grad_value_(self, gradient_clip_val)
+
+
+def fit(module, **options):
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=1, barebones=True, **options)
+    trainer.fit(module, kr.Loader({"user": IDS}, columns={"user": kr.Id()}, batch_size=3))
+    return module
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (Plain, {"gradient_clip_val": 0.5}),
+        (Plain, {"gradient_clip_val": 0.5, "gradient_clip_algorithm": "value"}),
+        (Manual, {}),
+    ],
+)
+def test_lightnings_own_clipping_is_refused(kind, options):
+    with pytest.raises(kr.KeyrowError, match=r"clipping would miss the rows.*lightning\.Module"):
+        fit(kind(), **options)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_plain_lightning_module_may_clip_with_keyrow_or_freeze_its_tables():
+    module = fit(ClippingItself(), gradient_clip_val=0.5)
+    assert_near(module.table.read(IDS)[0], ROWS[IDS] - 0.5)
+    (frozen := Plain()).table.requires_grad_(False)
+    assert float(fit(frozen, gradient_clip_val=0.5).scale.detach()) == pytest.approx(100 - 0.0005)
+
+
+@pytest.mark.parametrize("through", ["weights", "transform"])
+@pytest.mark.parametrize("how", ["backward", "grad"])
+def test_a_second_derivative_through_a_lookup_is_refused(through, how):
+    transform = nn.Linear(4, 4) if through == "transform" else None
+    feature = kr.Feature(new_table().requires_grad_(False), pool="sqrtn", transform=transform)
+    weights = torch.tensor([0.5, 1.0, 2.0], requires_grad=True)
+    leaf = transform.weight if transform else weights
+    score = kr.Embeddings({"x": feature})({"x": kr.Ragged(IDS, [0, 3], weights)})["x"].sum()
+    [slope] = torch.autograd.grad(score, leaf, create_graph=True)
+    loss = score + slope.square().sum()
+    with pytest.raises(kr.KeyrowError, match="no second derivative"):
+        loss.backward() if how == "backward" else torch.autograd.grad(loss, leaf)
+
+
+def test_a_penalty_on_the_gradient_of_the_rows_trains_as_in_torch():
+    embedding, table = nn.Embedding.from_pretrained(ROWS.clone(), freeze=False), new_table()
+    for rows, optimizer in [
+        (embedding, torch.optim.SGD(embedding.parameters(), lr=0.1)),
+        (table, kr.optim.SGD(table, lr=0.1)),
+    ]:
+        score = (found := rows(IDS)).tanh().sum()
+        [slope] = torch.autograd.grad(score, found, create_graph=True)
+        (score + slope.square().sum()).backward()
+        optimizer.step()
+    assert_near(table.read(torch.arange(3))[0], embedding.weight)
