@@ -22,6 +22,7 @@ if _TYPE_CHECKING:
     from keyrow.cache.policy import EnrichmentPolicy as EnrichmentPolicy
     from keyrow.checkpoint import load as load
     from keyrow.checkpoint import save as save
+    from keyrow.checkpoint import warm_start as warm_start
     from keyrow.data import Csv as Csv
     from keyrow.data import Float as Float
     from keyrow.data import FloatList as FloatList
@@ -67,7 +68,7 @@ _HOMES = {
     "stores.sqlite_store": ["SqliteStore"],
     "stores.publishing": ["publish"],
     "sharding": ["embedding_parallel_lookup", "shard"],
-    "checkpoint": ["load", "save"],
+    "checkpoint": ["load", "save", "warm_start"],
 }
 _MODULES = ["errors", "losses", "metrics", "ops", "optim"]
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

@@ -2,5 +2,6 @@
 
 from keyrow.checkpoint.loading import load
 from keyrow.checkpoint.saving import save
+from keyrow.checkpoint.warm_starting import warm_start
 
-__all__ = ["load", "save"]
+__all__ = ["load", "save", "warm_start"]

@@ -10,8 +10,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from keyrow.checkpoint.names import Aliases, inner_name, listed, walk
 from keyrow.data.loader import Loader
+from keyrow.embeddings import Embeddings
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
+from keyrow.lookups.feature import UNPOOLED
 from keyrow.optim.base import TableOptimizer
 from keyrow.optim.combined import parts_of
 from keyrow.sharding.rank_group import RankGroup
@@ -20,11 +23,8 @@ from keyrow.sources.source import Source
 from keyrow.tables.state import named_tables, state_of
 from keyrow.torch_private import submodules_of
 
-_WRAPPED_AS = {
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "OptimizedModule": "_orig_mod",
-}
+# These keep no state. Another wrapper, such as a Lookahead, may, and so is an optimizer of its own.
+_TRAINERS_WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
 
 
 class TrainingJob:
@@ -39,7 +39,7 @@ class TrainingJob:
                     f"optimizers must hold optimizers, not a {type(optimizer).__name__}; "
                     "put a scheduler's state_dict() in extra"
                 )
-        self.optimizers = [part for optimizer in given for part in parts_of(optimizer)]
+        self.optimizers = [_bare(part) for each in given for part in parts_of(_bare(each))]
         if loader is not None and not isinstance(loader, Loader):
             raise InvalidTypeError(f"loader must be a keyrow.Loader, not {type(loader).__name__}")
         self.tables = {self.plain(name): table for name, table in named_tables(model).items()}
@@ -72,6 +72,16 @@ class TrainingJob:
             "tables": {name: table.distribution.size for name, table in self.tables.items()},
             "optimizers": [self.describe(optimizer) for optimizer in self.optimizers],
             "loader": None if self.loader is None else self.loader.state_dict(),
+            "aliases": self.aliases.groups,
+            "pooled": self.pooled_features(),
+        }
+
+    def pooled_features(self) -> dict[str, list[str]]:
+        """For each `Embeddings`, the features in the order of `concat()`."""
+        return {
+            self.plain(path): [name for name, f in part.features.items() if f.pool not in UNPOOLED]
+            for path, part in self.model.named_modules()
+            if isinstance(part, Embeddings)
         }
 
     def describe(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -85,17 +95,29 @@ class TrainingJob:
         return {"class": type(optimizer).__name__, "for_tables": for_tables, "trains": groups}
 
     def holds_read_only_source(self, name: str) -> bool:
-        part = self.part_at(name)
+        part = self.parts[name] if name in self.parts else self.part_at(name)
         return isinstance(part, Source) and not state_of(part)
 
     def part_at(self, name: str) -> Any:
         """What the model has under a plain name, or None."""
         part: Any = self.model
         for step in name.split("."):
-            while inner := _inner_name(part):
+            while inner := inner_name(part):
                 part = getattr(part, inner)
             part = getattr(part, step, None) if step else part
         return part
+
+    @cached_property
+    def parts(self) -> dict[str, Any]:
+        """The modules, sources, parameters and buffers, under every alias."""
+        return dict(walk(self.model))
+
+    @cached_property
+    def aliases(self) -> Aliases:
+        groups: dict[int, list[str]] = {}
+        for name, part in self.parts.items():
+            groups.setdefault(id(part), []).append(name)
+        return Aliases(groups.values())
 
     @cached_property
     def parameter_names(self) -> dict[int, str]:
@@ -106,7 +128,7 @@ class TrainingJob:
         module: Any = self.model
         kept = []
         for step in name.split("."):
-            if step != _inner_name(module):
+            if step != inner_name(module):
                 kept.append(step)
             module = submodules_of(module).get(step) if module is not None else None
         return ".".join(kept)
@@ -118,10 +140,13 @@ def check_names(what: str, own: Mapping[str, Any], saved: Mapping[str, Any]) -> 
         ("checkpoint", "model", saved.keys() - own.keys()),
     ):
         if names:
-            listed = ", ".join(map(repr, sorted(names)[:8])) + ", ..." * (len(names) > 8)
-            raise InvalidValueError(f"the {side} has {what} that the {other} lacks: {listed}")
+            raise InvalidValueError(
+                f"the {side} has {what} that the {other} lacks: {listed(sorted(names))}. "
+                "If the model has changed, use keyrow.warm_start."
+            )
 
 
-def _inner_name(module: Any) -> str | None:
-    names = (_WRAPPED_AS.get(kind.__name__) for kind in type(module).__mro__)
-    return next(filter(None, names), None)
+def _bare(optimizer: Any) -> Optimizer:
+    while any(kind.__name__ in _TRAINERS_WRAPPERS for kind in type(optimizer).__mro__):
+        optimizer = optimizer.optimizer
+    return optimizer

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyrow.checkpoint import manifest, trees
+from keyrow.checkpoint import manifest, outlines, trees
 from keyrow.disk import durable
 from keyrow.disk.tensorfile import TensorReader
 from keyrow.errors import InvalidValueError, MissingKeyError
@@ -40,7 +40,7 @@ class Checkpoint:
 
     @cached_property
     def contents(self) -> dict[str, Any]:
-        """Each table's number of parts, what each optimizer trains, and the loader's state."""
+        """What `TrainingJob.contents` gave."""
         return self.tree(manifest.SHARED, "contents")
 
     def open(self, save: manifest.Save, file: str) -> TensorReader:
@@ -52,6 +52,16 @@ class Checkpoint:
     def tree(self, file: str, name: str) -> Any:
         with self.open(self.chain[-1], file) as reader:
             return trees.read(reader, name)
+
+    def outline(self, name: str) -> Any:
+        """A tree of the shared file, with an `Unread` for each tensor."""
+        with self.open(self.chain[-1], manifest.SHARED) as reader:
+            return outlines.read(reader, name)
+
+    def filled(self, outline: Any) -> Any:
+        """Some part of an outline, with tensors of its own."""
+        with self.open(self.chain[-1], manifest.SHARED) as reader:
+            return outlines.filled(reader, outline)
 
     def parts(self, table: str) -> list["Part"]:
         if table not in self.contents["tables"]:

@@ -1,13 +1,14 @@
 """Build a table's new contents from its saved parts, on as many ranks as before or on others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from keyrow.checkpoint.reading import Part
+from keyrow.checkpoint.reading import Checkpoint, Part
+from keyrow.errors import FormatError, InvalidValueError
 from keyrow.storage.columns import AnyColumn
-from keyrow.tables.resharding import dealt_anew, without_state
+from keyrow.tables.resharding import dealt_anew, with_state
 from keyrow.tables.snapshot import Restoration, fields_of
 from keyrow.tables.state import TableState
 
@@ -15,15 +16,30 @@ from keyrow.tables.state import TableState
 _WORTH_A_THREAD = 1 << 18
 
 
-def restore(table: TableState, parts: Sequence[Part], keep_state: bool) -> tuple[Restoration, bool]:
-    """The new contents, and whether they are exactly what was saved, so that increments can follow.
+def restore(
+    table: TableState, checkpoint: Checkpoint, name: str, state: Collection[str] | None
+) -> Restoration:
+    """The saved table `name` as new contents, with these columns of optimizer state, or all."""
+    try:
+        restoration, is_exact = _restore(table, checkpoint.parts(name), state)
+    except (InvalidValueError, FormatError) as error:
+        raise type(error)(
+            f"cannot load the table {name!r} of {checkpoint.folder}: {error}"
+        ) from None
+    if is_exact and (log := restoration.storage.changes):
+        # Under the saved name, since an increment of another name would lack the earlier rows.
+        log.name_last_period(f"{checkpoint.chain[-1].name}/{name}")
+    return restoration
 
-    Without `keep_state`, the rows come without their optimizer state.
-    """
+
+def _restore(
+    table: TableState, parts: Sequence[Part], state: Collection[str] | None
+) -> tuple[Restoration, bool]:
+    """Also whether the contents are exactly what was saved, so that increments can follow."""
     if len(parts) != table.distribution.size:
-        return dealt_anew(table, parts, keep_state), False
+        return dealt_anew(table, parts, state), False
     part = parts[table.distribution.rank]
-    header = part.header if keep_state else without_state(part.header)
+    header = with_state(part.header, state)
     restoration = Restoration(table, header)
     restoration.reserve(header["extent"])
     storage, sides = restoration.storage, part.sides

@@ -1,7 +1,7 @@
 """Deal the saved parts of a table out to another number of ranks."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -40,13 +40,16 @@ class Part(Protocol):
     def layers(self) -> Iterable[Layer]: ...
 
 
-def without_state(header: dict[str, Any]) -> dict[str, Any]:
-    """The header of the same table without its optimizer state."""
-    return header | {"columns": {"rows": header["dim"]}}
+def with_state(header: dict[str, Any], state: Collection[str] | None) -> dict[str, Any]:
+    """The header of the same table with only these columns of optimizer state; None is all."""
+    kept = header["columns"] if state is None else {"rows", *state}
+    return header | {"columns": {k: width for k, width in header["columns"].items() if k in kept}}
 
 
-def dealt_anew(table: TableState, parts: Sequence[Part], keep_state: bool = True) -> Restoration:
-    """Stream the parts, and keep the ids that this rank owns."""
+def dealt_anew(
+    table: TableState, parts: Sequence[Part], state: Collection[str] | None = None
+) -> Restoration:
+    """Stream the parts, and keep the ids that this rank owns. `state` is as in `with_state`."""
     rank, size = table.distribution.rank, table.distribution.size
     # Owners are remainders of one number, so they agree modulo the sizes' common divisor.
     common = math.gcd(len(parts), size)
@@ -58,7 +61,7 @@ def dealt_anew(table: TableState, parts: Sequence[Part], keep_state: bool = True
     header = _merged([part.header for part in sources], [part.header for part in parts[rank::size]])
     header["changes"], removed = _merged_changes(sources, owns)
     header["waiting"], waiting = _merged_waiting(sources, owns)
-    restoration, extent = Restoration(table, header if keep_state else without_state(header)), 0
+    restoration, extent = Restoration(table, with_state(header, state)), 0
     for part in sources:
         first = extent
         for layer in part.layers():

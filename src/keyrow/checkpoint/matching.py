@@ -1,0 +1,93 @@
+"""Which saved table or weight belongs to which of the model's, by any name that either has."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from keyrow.checkpoint.job import TrainingJob
+from keyrow.checkpoint.names import Aliases, attribute_name, joined, listed, moved, prefixes_of
+from keyrow.errors import InvalidValueError
+
+Rename = Mapping[str, str | None]
+
+
+class Matcher:
+    """Compares a job with a checkpoint's `contents`, whose names go through `rename` first."""
+
+    def __init__(self, job: TrainingJob, contents: Mapping[str, Any], rename: Rename) -> None:
+        self._job, self._contents, self._rename = job, contents, rename
+        # Release 0.1 recorded neither aliases nor the features' order.
+        self.saved_aliases = Aliases(contents.get("aliases", ()))
+
+    def names_of(self, saved: str) -> list[str]:
+        """What a model may call something that was saved."""
+        names = map(self._renamed, self.saved_aliases.of(saved))
+        return [name for name in names if name is not None]
+
+    def candidates(self, own: Iterable[str], saved: Iterable[str]) -> dict[str, list[str]]:
+        """For each of the model's names that has any, the saved ones with an alias in common."""
+        holders: dict[str, list[str]] = {}
+        for name in saved:
+            for alias in self.names_of(name):
+                holders.setdefault(alias, []).append(name)
+        found = {
+            name: [each for alias in self._job.aliases.of(name) for each in holders.get(alias, ())]
+            for name in own
+        }
+        return {name: list(dict.fromkeys(others)) for name, others in found.items() if others}
+
+    def tables(self, own: Iterable[str]) -> dict[str, str]:
+        """The saved table for each of these that has one."""
+        found = self.candidates(own, self._contents["tables"])
+        for name, saved in found.items():
+            if len(saved) > 1:
+                raise self.clash("table", name, saved)
+        return {name: saved[0] for name, saved in found.items()}
+
+    def clash(self, kind: str, own: str, saved: list[str]) -> InvalidValueError:
+        shared = self._job.aliases.of(own)
+        unwanted = [n for n in self.saved_aliases.of(saved[-1]) if self._renamed(n) in shared]
+        return InvalidValueError(
+            f"the saved {kind}s {listed(saved)} match one {kind} of the model, {own!r}, which can "
+            "take only one of them. Leave the others out, as with "
+            f"keyrow.warm_start(..., rename={dict.fromkeys(unwanted)})."
+        )
+
+    def reorderings(self) -> list[str]:
+        """A warning for each `Embeddings` whose `concat()` has saved features in other places."""
+        saved_orders = [
+            (features, [self._renamed(_source_name(alias, feature)) for feature in features])
+            for path, features in self._contents.get("pooled", {}).items()
+            for alias in self.saved_aliases.of(path)
+        ]
+        messages = []
+        for path, features in self._job.pooled_features().items():
+            orders = [[_source_name(p, f) for f in features] for p in self._job.aliases.of(path)]
+            messages += [
+                f"the pooled features of {path or 'the model'} were saved in the order "
+                f"{listed(before, 32)}, and now are {listed(features, 32)}. Each keeps its rows, "
+                "but the layers that read concat() get their inputs in other columns than they "
+                "were trained on. Put the features back in order, or start those layers afresh "
+                "with keyrow.warm_start(..., skip=[...])."
+                for before, saved in saved_orders
+                if any(_is_reordered(own, saved) for own in orders)
+            ]
+        return list(dict.fromkeys(messages))
+
+    def _renamed(self, name: str) -> str | None:
+        for prefix in prefixes_of(name):
+            if prefix in self._rename:
+                new = self._rename[prefix]
+                return None if new is None else moved(name, prefix, new)
+        return name
+
+
+def _source_name(path: str, feature: str) -> str:
+    return joined(path, attribute_name("source", feature))
+
+
+def _is_reordered(own: list[str], saved: list[str | None]) -> bool:
+    saved_places = {name: place for place, name in enumerate(saved)}
+    moves = [(saved_places[name], place) for place, name in enumerate(own) if name in saved_places]
+    if len(own) == len(saved):  # the next layer may still fit, so even a shift would go unseen
+        return any(before != now for before, now in moves)
+    return moves != sorted(moves)
