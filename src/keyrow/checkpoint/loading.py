@@ -43,10 +43,10 @@ def load(
 
 def _read(job: TrainingJob, checkpoint: Checkpoint) -> Loaded:
     contents, matcher = checkpoint.contents, Matcher(job, checkpoint.contents, {})
-    loaded = Loaded(checkpoint.tree(manifest.SHARED, "extra"), warnings=matcher.reorderings())
-    tables = _saved_tables(job, matcher, contents)
     saved_dense = checkpoint.tree(manifest.SHARED, "dense")
     new_names = _new_weight_names(job, matcher, saved_dense)
+    loaded = Loaded(checkpoint.tree(manifest.SHARED, "extra"), warnings=matcher.reorderings())
+    tables = _saved_tables(job, matcher, contents)
     loaded.dense = {new_names.get(name, name): value for name, value in saved_dense.items()}
     dense.check(job, loaded.dense)
 
