@@ -188,6 +188,25 @@ def test_resized_norms_lazy_layers_and_extra_state(tmp_path):
     torch.testing.assert_close(model[2].note, source[2].note)
 
 
+def test_what_cannot_take_a_part_of_a_checkpoint_is_refused(tmp_path):
+    class Lookahead(torch.optim.SGD):
+        def state_dict(self):
+            return {"fast": super().state_dict()}
+
+    kr.save(tmp_path, model := nn.Linear(1, 1))
+    with pytest.raises(TypeError, match="Lookahead does not give its state by parameter"):
+        kr.warm_start(tmp_path, model, optimizers=[Lookahead(model.parameters())])
+    with pytest.raises(kr.KeyrowError, match="weight is on the meta device"):
+        kr.warm_start(tmp_path, nn.Linear(1, 1, device="meta"))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_layer_has_the_names_of_a_plain_one(tmp_path):
+    kr.save(tmp_path, torch.jit.script(source := nn.Sequential(nn.Linear(1, 1))))
+    kr.warm_start(tmp_path, model := nn.Sequential(nn.Linear(1, 1)))
+    assert model[0].weight.equal(source[0].weight)
+
+
 def test_weights_that_were_equal_may_become_tied(tmp_path):
     source = nn.Sequential(layer := nn.Linear(1, 1), copy.deepcopy(layer))
     kr.save(tmp_path, source)
@@ -327,6 +346,19 @@ def test_the_model_and_the_number_of_ranks_may_change_together(tmp_path):
         for name, rows in expected.items():
             found = sorted(item for shard in shards for item in shard[name].items())
             assert found == [(id_, pytest.approx(rows[id_], abs=1e-6)) for id_ in sorted(rows)]
+
+
+def start_with_zero(folder):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    kr.save(folder, model := nn.Linear(1, 1))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+    with pytest.raises(TypeError, match="ZeroRedundancyOptimizer does not give its state"):
+        kr.warm_start(folder, model, optimizers=[optimizer])
+
+
+def test_an_optimizer_that_is_spread_over_the_ranks_is_refused(tmp_path):
+    ranks.run(2, start_with_zero, tmp_path)
 
 
 def start_with_skips(folder, skips):

@@ -55,13 +55,14 @@ class Carrier:
     def state_for(self, position: int) -> dict[str, Any]:
         """An optimizer's own `state_dict`, with the saved entries of the loaded parameters."""
         optimizer = self._job.optimizers[position]
-        own = optimizer.state_dict()
         if isinstance(_innermost(optimizer), TableOptimizer):
-            return own
+            return optimizer.state_dict()
+        is_spread = hasattr(optimizer, "consolidate_state_dict")  # ZeRO's has no local state_dict
+        own = {} if is_spread else optimizer.state_dict()
         if not {"state", "param_groups"} <= own.keys():
             raise InvalidTypeError(
-                f"the state_dict of {type(optimizer).__name__} does not hold its state by "
-                "parameter, as torch's do; pass the optimizer that it wraps, or leave it out"
+                f"{type(optimizer).__name__} does not give its state by parameter, so it cannot "
+                "take a part of one; leave it out of optimizers to start it afresh"
             )
         trained = list(_entries(self._job.describe(optimizer), own))
         saved = self._saved_entries(position, [name for name, _, _ in trained])

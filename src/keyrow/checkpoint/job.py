@@ -130,7 +130,9 @@ class TrainingJob:
         for step in name.split("."):
             if step != inner_name(module):
                 kept.append(step)
-            module = submodules_of(module).get(step) if module is not None else None
+            children = {} if module is None else submodules_of(module)
+            # Those of a TorchScript module have no `get`.
+            module = children[step] if step in children else None  # noqa: SIM401
         return ".".join(kept)
 
 

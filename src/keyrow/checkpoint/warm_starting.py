@@ -19,7 +19,7 @@ from keyrow.checkpoint.names import Aliases, listed, prefixes_of
 from keyrow.checkpoint.reading import Checkpoint
 from keyrow.checkpoint.report import WarmStartReport
 from keyrow.checkpoint.restoring import restore
-from keyrow.errors import InvalidTypeError, InvalidValueError
+from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 
 
 def warm_start(
@@ -128,6 +128,11 @@ class _Choice:
     def _read_weights(self) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for name, (first, *others) in self._weights.items():
+            if getattr(self._own_dense[name], "is_meta", False):
+                raise UsageError(
+                    f"{name} is on the meta device, which holds no values; call "
+                    "model.to_empty(device=...) and initialize the weights first"
+                )
             if tied := [alias for alias in self._job.aliases.of(name) if alias in values]:
                 values[name] = values[tied[0]]
                 continue
