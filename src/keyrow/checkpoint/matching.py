@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from keyrow.checkpoint.job import TrainingJob
-from keyrow.checkpoint.names import Aliases, attribute_name, joined, listed, moved, prefixes_of
+from keyrow.checkpoint.names import Aliases, joined, listed, moved, prefixes_of
+from keyrow.embeddings import attribute_name
 from keyrow.errors import InvalidValueError
 
 Rename = Mapping[str, str | None]

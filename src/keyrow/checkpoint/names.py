@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from keyrow.embeddings import Embeddings
+from keyrow.embeddings import Embeddings, attribute_name
 from keyrow.torch_private import submodules_of
 
 _WRAPPED_AS = {
@@ -28,11 +28,6 @@ class Aliases:
             if group := self._group_of.get(prefix):
                 return [name, *(moved(name, prefix, other) for other in group if other != prefix)]
         return [name]
-
-
-def attribute_name(role: str, feature_name: str) -> str:
-    """Under which `Embeddings` holds a feature's "source" or "transform"."""
-    return f"{role}_{feature_name.replace('%', '%25').replace('.', '%2E')}"
 
 
 def joined(path: str, name: str) -> str:
