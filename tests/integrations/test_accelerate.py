@@ -127,5 +127,6 @@ def test_batches_and_vectors_are_sent_to_a_device():
 
     batch = next(iter(kr.Loader(DATA, columns=COLUMNS, batch_size=3)))
     assert send_to_device(batch, "meta")["tags"].values.is_meta
-    assert send_to_device(vectors := Model().emb(batch), "meta").concat().is_meta
+    vectors = Model().emb(batch)
+    assert send_to_device(vectors, "meta").concat().is_meta
     assert_near(send_to_device(vectors, "cpu").concat(), vectors.concat())
