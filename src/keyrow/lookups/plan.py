@@ -19,7 +19,7 @@ from keyrow import torch_private
 from keyrow.devices import send
 from keyrow.errors import InvalidTypeError, InvalidValueError, MissingKeyError, UsageError
 from keyrow.kernels.cpu import threads
-from keyrow.lookups import requests
+from keyrow.lookups import keyed_jagged, requests
 from keyrow.lookups.autograd import Outputs, pool
 from keyrow.lookups.feature import POOLS, UNPOOLED, Feature
 from keyrow.lookups.lookup import Group, Lookup, Member
@@ -170,6 +170,8 @@ class LookupPlan:
     def _columns_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         if type(batch) is dict and batch.keys() >= self._labels.keys():
             return batch
+        if keyed_jagged.is_keyed_jagged(batch):
+            return keyed_jagged.columns_of(batch, self._labels)
         if not hasattr(batch, "keys"):
             raise InvalidTypeError(f"batch must be a mapping, not {type(batch).__name__}")
         if not all(map(partial(contains, batch), self._labels)):
@@ -230,7 +232,8 @@ class LookupPlan:
     ) -> Pooling:
         (request, whole, kept), wait, keys = parsed[name], self._features[name].wait, None
         if needs_keys(request.source):
-            keys = requests.keys_of(batch, self._columns[name], whole.entries, kept)
+            beside = {} if keyed_jagged.is_keyed_jagged(batch) else batch  # it holds only ids
+            keys = requests.keys_of(beside, self._columns[name], whole.entries, kept)
         return requests.read_rows(request, not is_training if wait is None else wait, keys)
 
     def _distinct_rows(self, lookup: Lookup, parsed: dict[str, _Parsed]) -> dict[str, Pooling]:
