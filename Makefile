@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-bench/bin
+TORCHREC := .venv-torchrec/bin
 MERLIN := .venv-merlin/bin
 BASELINE := build/keyrow-0.1
 INSTALL := -m pip install --quiet --disable-pip-version-check
@@ -9,14 +10,18 @@ PINNED := $(INSTALL) --constraint constraints.txt
 # Huge pages for torch's own tensors, which is the peers' best setting.
 bench bench-%: export THP_MEM_ALLOC_ENABLE = 1
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-torchrec lint bench
 
 demo: .venv/with-demo
 	$(BIN)/keyrow demo $(ARGS)
 
-test: lint
+# ARGS picks among the tests of one environment, so it leaves the other out.
+test: lint $(if $(ARGS),,test-torchrec)
 	tools/ensure_redis.sh $(abspath .venv)
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-torchrec: .venv-torchrec/ready
+	$(TORCHREC)/python -m pytest --override-ini testpaths=tests/torchrec $(ARGS)
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .
@@ -50,11 +55,14 @@ bench-%: .venv-bench/ready
 	$(BIN)/python $(PINNED) --editable '.[demo,dev,gpu,redis]'
 	touch $@
 
-.venv-bench/ready: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv-bench
-	$(PEERS)/python $(PINNED) --editable '.[redis]' fbgemm-gpu-cpu==1.8.0 \
+.venv-bench/ready: PACKAGES := --editable '.[redis]'
+.venv-torchrec/ready: PACKAGES := --editable . pytest hypothesis
+# TorchRec's own requirements name FBGEMM's CUDA build, so the others are listed here.
+.venv-bench/ready .venv-torchrec/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PINNED) $(PACKAGES) fbgemm-gpu-cpu \
 		tensordict torchmetrics tqdm pyre-extensions iopath
-	$(PEERS)/python $(INSTALL) --no-deps torchrec==1.8.0
+	$(@D)/bin/python $(PINNED) --no-deps torchrec
 	touch $@
 
 .venv-merlin/ready:

@@ -10,17 +10,27 @@ import keyrow as kr
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These run in tests/torchrec, where TorchRec is installed.
+TORCHREC_PAGES = ["migrating.md"]
 
 
 def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
-def test_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_page(page, folder, monkeypatch):
+    monkeypatch.chdir(folder)
     Path("page.py").write_text(code_of(page))
     assert runpy.run_path("page.py")["kr"] is kr
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if code_of(page) and page.name not in TORCHREC_PAGES],
+    ids=lambda page: page.name,
+)
+def test_code_runs(page, tmp_path, monkeypatch):
+    run_page(page, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
