@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -238,8 +239,8 @@ def test_converting_again_changes_nothing_and_converting_nothing_warns():
         convert(nn.Sequential(nn.Linear(1, 1), EmbeddingBagCollection([])))
 
 
-@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo asks for it at any graph break
 def test_a_converted_model_compiles():
+    warnings.filterwarnings("ignore", "The .grad attribute")  # Dynamo's own, at any graph break
     original = dlrm()
     model = converted_copy(original)
     compiled = torch.compile(model, backend="eager")
