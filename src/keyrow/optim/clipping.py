@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +13,8 @@ from keyrow.errors import InvalidValueError, UsageError
 from keyrow.kernels.cpu import threads
 from keyrow.lookups import gradients
 from keyrow.optim.base import modules_of, routers_of
-from keyrow.tables.state import tables_in
+from keyrow.sharding import dtensors
+from keyrow.tables.state import TableState, state_of
 
 
 @torch.no_grad()
@@ -23,7 +26,8 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Like `torch.nn.utils.clip_grad_norm_`, over a module's tables and dense parameters together.
 
-    An id's gradient is its sum over all lookups so far. With sharded tables this is collective.
+    An id's gradient is its sum over all lookups so far. With sharded tables or FSDP2 this is
+    collective, and the norm is that of the whole model.
 
     Returns:
         The norm before clipping.
@@ -33,19 +37,16 @@ def clip_grad_norm_(
         raise InvalidValueError(
             f"max_norm must be at least 0 and norm_type above 0, not {max_norm} and {norm_type}"
         )
-    modules = modules_of(module)
-    tables = list(tables_in(modules))
-    dense = _dense_gradients(modules)
+    tables, dense, spread = _contents_of(module)
 
     terms = [gradients.norm_terms([t for t in tables if not t.distribution.is_sharded], power)]
     for router, sharded in routers_of(tables).items():
         router.deliver_gradients(sharded)
         terms.append(router.gather_terms(_combine(gradients.norm_terms(sharded, power), power)))
-    for gradient in dense:
-        values = gradient.coalesce().values() if gradient.is_sparse else gradient
-        wide = torch.promote_types(values.dtype, torch.float32)
-        norm = torch.linalg.vector_norm(values, power, dtype=wide).cpu().double().view(1)
-        terms.append(norm if power == math.inf else norm**power)
+    terms += [_term_of(gradient, power) for gradient in dense]
+    for (groups, device_type), shards in spread.items():
+        own = torch.cat([terms[0].new_zeros(1), *(_term_of(shard, power) for shard in shards)])
+        terms.append(dtensors.gather_terms(_combine(own, power).view(1), groups, device_type))
     total = _combine(torch.cat(terms), power)
     total = total if power == math.inf else total ** (1 / power)
 
@@ -54,7 +55,7 @@ def clip_grad_norm_(
     scale = float(torch.clamp(max_norm / (total + 1e-6), max=1.0))
     if scale != 1:
         with signals.deferred():
-            for gradient in dense:
+            for gradient in chain(dense, *spread.values()):
                 gradient.mul_(scale)
             gradients.scale(tables, scale)
     return total.float()
@@ -68,21 +69,41 @@ def clip_grad_value_(module: nn.Module | Iterable[nn.Module], clip_value: float)
     """
     if not (bound := float(clip_value)) >= 0:
         raise InvalidValueError(f"clip_value must be at least 0, not {clip_value}")
-    modules = modules_of(module)
-    tables = list(tables_in(modules))
+    tables, dense, spread = _contents_of(module)
     for router, sharded in routers_of(tables).items():
         router.deliver_gradients(sharded)
     with signals.deferred(), threads.training():
         gradients.clamp(tables, bound)
-        for gradient in _dense_gradients(modules):
+        for gradient in chain(dense, *spread.values()):
             if gradient.is_sparse:
                 gradient = gradient.copy_(gradient.coalesce()).values()
             gradient.clamp_(-bound, bound)
 
 
-def _dense_gradients(modules: list[nn.Module]) -> list[Tensor]:
-    parameters = dict.fromkeys(p for module in modules for p in module.parameters())
-    return [p.grad for p in parameters if p.grad is not None and p.grad.numel()]
+def _contents_of(module: Any) -> tuple[list[TableState], list[Tensor], dict[Any, list[Tensor]]]:
+    """The tables, the plain gradients, and this rank's parts of the others by who has the rest."""
+    modules = modules_of(module)
+    parts = [part for module in modules for part in module.modules()]
+    dtensors.reshard(parts)
+    dense, sharded_kind = [], dtensors.kind()
+    spread: dict[Any, list[Tensor]] = {}
+    for parameter in dict.fromkeys(p for module in modules for p in module.parameters()):
+        if (gradient := parameter.grad) is None or not gradient.numel():
+            continue
+        if not isinstance(gradient, sharded_kind):
+            dense.append(gradient)
+            continue
+        # A rank whose part is empty still joins the others.
+        own = spread.setdefault(dtensors.spread_of(gradient), [])
+        own += filter(Tensor.numel, [dtensors.local_gradient(parameter)])
+    return list(dict.fromkeys(filter(None, map(state_of, parts)))), dense, spread
+
+
+def _term_of(gradient: Tensor, power: float) -> Tensor:
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    wide = torch.promote_types(values.dtype, torch.float32)
+    norm = torch.linalg.vector_norm(values, power, dtype=wide).cpu().double().view(1)
+    return norm if power == math.inf else norm**power
 
 
 def _combine(terms: Tensor, power: float) -> Tensor:
