@@ -1,7 +1,9 @@
 """Every private name of torch that keyrow uses, so that an upgrade can break only this module."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,6 +16,10 @@ from torch.utils import _pytree
 pytree = _pytree
 
 LIBRARY_PATH = torch._C.__file__
+
+# Activation checkpointing adds this to a parameter's name, but not to its key in a `state_dict`.
+CHECKPOINTED = "_checkpoint_wrapped_module."
+_HELPERS = "torch.distributed.checkpoint.state_dict"
 
 submodules_of = attrgetter("_modules")
 buffers_of = attrgetter("_buffers")
@@ -90,3 +96,60 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
 def timeout_of(group: Any, device_type: str) -> Any:
     """How long a collective of a process group may take."""
     return group._get_backend(torch.device(device_type)).options._timeout
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    """Whether FSDP was applied to this module or to one around it."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def is_flattened_by_fsdp(module: nn.Module) -> bool:
+    """Whether FSDP1 takes this module's parameters away, and leaves views of a flat one."""
+    return vars(module).get("_fsdp_use_orig_params") is False
+
+
+def fsdp_units() -> list[nn.Module]:
+    """The modules that were given to `fully_shard`, inner ones first."""
+    states = sys.modules["torch.distributed._composable_state"]._module_state_mapping
+    return [module for module in states if hasattr(module, "_get_fsdp_state")]
+
+
+def start_fsdp_backward_at(tensor: Tensor, unit: Any) -> None:
+    """Do what FSDP2 does for each tensor that it finds in a unit's output."""
+    tensor.register_hook(unit._get_fsdp_state()._pre_backward)
+
+
+def state_dict_helper_call() -> tuple[str, dict[str, Any]] | None:
+    """The name and arguments of a running `get_state_dict`, `set_model_state_dict` or the like."""
+    for frame in _helper_frames():
+        if frame.f_code.co_name.startswith(("get_", "set_")):
+            return frame.f_code.co_name, frame.f_locals
+    return None
+
+
+def is_first_look_of_helper() -> bool:
+    """Whether the caller was called by the walk over the model with which those helpers start."""
+    if sys._getframe(2).f_globals.get("__name__") != _HELPERS:
+        return False
+    return any(frame.f_code.co_name == "_verify_options" for frame in _helper_frames())
+
+
+def helper_prefixes(model: nn.Module, path: str, parameter: str) -> tuple[str, str]:
+    """What those helpers put before a module's entries: when they give them, and when they load."""
+    names_of, name = sys.modules[_HELPERS]._get_fqns, f"{path}.{parameter}".lstrip(".")
+    [plain] = names_of(model, name)
+    [wrapped] = names_of(model, name, skip_ddp_prefix=False, skip_compiler_prefix=False)
+    return plain.removesuffix(parameter), wrapped.removesuffix(parameter)
+
+
+def make_up_state(optimizer: torch.optim.Optimizer) -> None:
+    """Give an unused optimizer state, as those helpers do: by a step with a learning rate of 0."""
+    sys.modules[_HELPERS]._init_optim_state(optimizer)
+
+
+def _helper_frames() -> Iterator[FrameType]:
+    frame = sys._getframe() if _HELPERS in sys.modules else None
+    while frame:
+        if frame.f_globals.get("__name__") == _HELPERS:
+            yield frame
+        frame = frame.f_back

@@ -5,18 +5,23 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from keyrow import torch_private
+from keyrow.checkpoint import optimizer_states as optimizers
 from keyrow.checkpoint.job import TrainingJob, check_names
 from keyrow.errors import InvalidValueError, UsageError
+from keyrow.sharding import dtensors
 from keyrow.tables import snapshot
 
 State = Mapping[str, Any]
 
 
 def state_of(job: TrainingJob) -> dict[str, Any]:
-    """The model's `state_dict`, without tables and under plain names."""
+    """The model's `state_dict`, without tables and under plain names. It is not collective.
+
+    What FSDP2 has sharded is a DTensor, whose shape is that of the whole.
+    """
+    dtensors.reshard(list(job.model.modules()))
     with _without_tables():
         return {job.plain(name): value for name, value in job.model.state_dict().items()}
 
@@ -52,14 +57,13 @@ def load(
 ) -> None:
     """Load the optimizers, and the weights in `saved`. Closing `undo` puts back what they had.
 
-    Torch runs the user's hooks meanwhile, and stops wherever one of them raises.
+    Torch runs the user's hooks meanwhile, and stops wherever one of them raises. Each
+    rank cuts its own shards out of whole tensors, so this is not collective.
     """
     undo.callback(_put_back, job, {**saved, **_copy_of(state_of(job))})
     _load_model(job, saved)
     for optimizer, state in zip(job.optimizers, optimizer_states, strict=True):
-        for name in "state", "param_groups":  # loading replaces these, and leaves the old ones be
-            undo.callback(setattr, optimizer, name, getattr(optimizer, name))
-        _load_optimizer(job, optimizer, state, saved)
+        optimizers.load(job, optimizer, state, saved, undo)
 
 
 def _load_model(job: TrainingJob, saved: State) -> None:
@@ -69,7 +73,7 @@ def _load_model(job: TrainingJob, saved: State) -> None:
         state = job.model.state_dict()  # for its keys, and the modules' versions
         for name in list(state):
             if job.plain(name) in saved:
-                state[name] = saved[job.plain(name)]
+                state[name] = _placed(saved[job.plain(name)], state[name], name)
             else:
                 del state[name]
         try:
@@ -81,29 +85,15 @@ def _load_model(job: TrainingJob, saved: State) -> None:
             raise InvalidValueError(str(error)) from None
 
 
-def _load_optimizer(
-    job: TrainingJob, optimizer: Optimizer, saved: dict[str, Any], dense: State
-) -> None:
-    """Torch garbles strings in the state, and casts its tensors to their parameter's dtype."""
-    optimizer.load_state_dict(saved)
-    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
-        for parameter, number in zip(group["params"], saved_group["params"], strict=False):
-            if parameter in optimizer.state and number in saved["state"]:
-                # The cast is right for a model that has changed its dtype.
-                was = dense.get(job.parameter_names.get(id(parameter), ""))
-                is_cast = getattr(was, "dtype", None) != parameter.dtype
-                loaded = optimizer.state[parameter]
-                optimizer.state[parameter] = _as_saved(loaded, saved["state"][number], is_cast)
-
-
-def _as_saved(loaded: Any, saved: Any, is_cast: bool) -> Any:
-    if isinstance(loaded, Tensor) and isinstance(saved, Tensor):
-        return loaded if is_cast or loaded.dtype == saved.dtype else saved.to(loaded.device)
-    if type(loaded) is dict and isinstance(saved, dict):
-        return type(saved)({k: _as_saved(v, saved.get(k), is_cast) for k, v in loaded.items()})
-    if type(loaded) is type(saved) in (list, tuple) and len(loaded) == len(saved):
-        return type(saved)(_as_saved(a, b, is_cast) for a, b in zip(loaded, saved, strict=True))
-    return saved if isinstance(loaded, str) and isinstance(saved, str) else loaded
+def _placed(saved: Any, own: Any, name: str) -> Any:
+    if not isinstance(own, dtensors.kind()) or isinstance(saved, dtensors.kind()):
+        return saved
+    if own.is_meta:
+        raise UsageError(
+            f"{name} is still on the meta device, where nothing can be loaded; "
+            "call model.to_empty(device=...) after fully_shard, and then make the optimizers"
+        )
+    return dtensors.placed_like(saved, own)
 
 
 def _copy_of(state: State) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from keyrow import signals
 from keyrow.arguments import flag
-from keyrow.checkpoint import dense, manifest, trees
+from keyrow.checkpoint import dense, gathering, manifest, trees
 from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.manifest import Save
 from keyrow.checkpoint.random_state import random_state
@@ -25,6 +25,7 @@ from keyrow.data.loader import Loader
 from keyrow.disk import durable
 from keyrow.disk.tensorfile import TensorWriter
 from keyrow.errors import InvalidValueError, KeyrowError
+from keyrow.sharding import dtensors
 from keyrow.sharding.rank_group import RankGroup
 from keyrow.storage.columns import AnyColumn
 from keyrow.tables import claims, snapshot
@@ -63,10 +64,10 @@ def save(
     tables = {
         name: t for name, t in job.tables.items() if t.distribution.is_sharded or not peers.rank
     }
-    shared: dict[str, Tensor] = {}
 
     def begin_period() -> None:
         job.refuse_pending("saved")
+        dtensors.reshard(list(model.modules()))
         job.refuse_static_shards()
         dense.refuse_unloadable(job)
         _refuse_clashing_names(job.tables)
@@ -79,7 +80,9 @@ def save(
         with claims.changing(tables.values()) as claim:
             peers.agree(begin_period)
             claim.freeze()
-            peers.agree(lambda: shared.update(_shared_tensors(job, extra)), only=0)
+            shared = gathering.shared_tensors(
+                job, lambda: {"contents": job.contents(), "extra": extra}
+            )
             chain, name = peers.agree(lambda: _begin(folder, stack), only=0)[0]
             follows = incremental and _can_follow(chain, tables, peers)
             chain = chain if follows and _is_sound(folder, chain, peers) else []
@@ -97,12 +100,6 @@ def _refuse_clashing_names(tables: dict[str, TableState]) -> None:
             raise InvalidValueError(
                 f"the table {name!r} would be taken for a part of {match[1]!r}; rename it"
             )
-
-
-def _shared_tensors(job: TrainingJob, extra: Any) -> dict[str, Tensor]:
-    parts = {"contents": job.contents(), "dense": dense.state_of(job), "extra": extra}
-    parts |= {f"optimizer{n}": each.state_dict() for n, each in enumerate(job.optimizers)}
-    return {k: v for name, tree in parts.items() for k, v in trees.flatten(tree, name).items()}
 
 
 def _begin(folder: Path, stack: ExitStack) -> tuple[list[Save], str]:

@@ -18,6 +18,7 @@ from torch import Tensor
 from keyrow import torch_private
 from keyrow.disk.tensorfile import DTYPE_CODES, TensorReader
 from keyrow.errors import InvalidTypeError, InvalidValueError
+from keyrow.sharding import dtensors
 
 # Well within what Python parses, however deep in its stack the loading happens.
 _MAX_DEPTH, _LONGEST_INT = 100, 10**4300 - 1
@@ -25,9 +26,12 @@ _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _COUNTERS = "counters:{}"
 
 
-def flatten(tree: Any, name: str) -> dict[str, Tensor]:
-    """A tree's tensors, named by their paths, and its JSON as the bytes of the tensor `name`."""
-    encoder = _Encoder(name)
+def flatten(tree: Any, name: str, *, with_shards: bool = False) -> dict[str, Tensor]:
+    """A tree's tensors, named by their paths, and its JSON as the bytes of the tensor `name`.
+
+    `with_shards` lets DTensors pass, for a caller that will gather them.
+    """
+    encoder = _Encoder(name, with_shards)
     text = json.dumps(encoder.encode(tree, name, 0), separators=(",", ":")).encode()
     flat = {name: torch.from_numpy(np.frombuffer(text, np.uint8).copy()), **encoder.tensors}
     if encoder.counters:
@@ -55,11 +59,11 @@ def read(reader: TensorReader, name: str) -> Any:
 
 
 class _Encoder:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, with_shards: bool) -> None:
         self.tensors: dict[str, Tensor] = {}
         # Which dicts are Counters: MultiStepLR cannot resume with a plain one.
         self.counters: list[int] = []
-        self._name, self._dicts = name, 0
+        self._name, self._with_shards, self._dicts = name, with_shards, 0
         self._ancestors: set[int] = set()
 
     def encode(self, value: Any, path: str, depth: int) -> Any:
@@ -96,7 +100,14 @@ class _Encoder:
         return pairs
 
     def _tensor(self, tensor: Tensor, path: str) -> dict[str, Any]:
-        if kind := _odd_kind(tensor):
+        is_shard = isinstance(tensor, dtensors.kind())
+        if is_shard and not self._with_shards:
+            raise InvalidTypeError(
+                f"{path} is a DTensor, of which this rank has only a part; "
+                "pass its full_tensor(), which every rank must call"
+            )
+        local = tensor.detach().to_local() if is_shard else tensor  # type: ignore[attr-defined]
+        if kind := _odd_kind(local):
             raise _unsupported(path, f"{kind} tensor")
         if tensor.is_sparse:
             # Not coalesced, which would change the order of later sums.
@@ -106,7 +117,7 @@ class _Encoder:
             except RuntimeError as error:
                 raise InvalidValueError(f"{path} is an invalid sparse tensor: {error}") from None
             return {"sparse": self.encode(list(parts), path, 0)}
-        _check_memory(tensor, path)
+        _check_memory(local, path)
         # Other readers of safetensors want names in UTF-8, which has no surrogates.
         name = path.encode(errors="backslashreplace").decode()
         while name == self._name or name in self.tensors:
