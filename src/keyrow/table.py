@@ -3,7 +3,7 @@
 import os
 import pickle
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.context import get_spawning_popen
 from operator import attrgetter
 from typing import Any, Self
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from keyrow import torch_private
 from keyrow.arguments import flag, one_of, whole_number
 from keyrow.devices import device_named, on_host
 from keyrow.errors import InvalidTypeError, InvalidValueError, KeyrowError, UsageError
@@ -24,10 +25,10 @@ from keyrow.sources.source import Source, is_sharded
 from keyrow.storage.admission import MOST_OCCURRENCES
 from keyrow.storage.eviction import POLICIES
 from keyrow.storage.index import MAX_ROWS
-from keyrow.tables import claims, snapshot, state_dicts
+from keyrow.tables import anchors, claims, snapshot, state_dict_helpers, state_dicts
 from keyrow.tables.averaging import guard_averaging
 from keyrow.tables.initial import Initial, Normal
-from keyrow.tables.state import TableState, state_of
+from keyrow.tables.state import ANCHOR, TableState, state_of
 
 
 class Table(nn.Module):
@@ -57,6 +58,8 @@ class Table(nn.Module):
     >>> table(torch.tensor([[7, -1, 7]])).shape, len(table)
     (torch.Size([1, 3, 4]), 2)
     """
+
+    _any_entry = state_dict_helpers.AnyEntry()
 
     def __init__(
         self,
@@ -180,6 +183,20 @@ class Table(nn.Module):
         assert isinstance(ids, Tensor)
         rows: Any = plan({"ids": ids if ids.dim() == 1 else on_host(ids).reshape(-1)}).joined
         return rows if ids.dim() == 1 else rows.view(*ids.shape, self.dim)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == ANCHOR and "_table_state" in vars(self):
+            anchors.before_replacing(self, self._table_state, value)
+        super().__setattr__(name, value)
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        """As in torch. The helpers of `torch.distributed.checkpoint` ask this before all else."""
+        if torch_private.is_first_look_of_helper():
+            state_dict_helpers.prepare(self, self._table_state)
+        return super().named_children()
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        return state_dict_helpers.Detours(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         fn(probe := torch.empty(1, device="cpu"))

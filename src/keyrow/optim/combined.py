@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from keyrow import torch_private
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.optim.base import Group, KeyrowOptimizer
+from keyrow.tables.state_dict_helpers import refuse_optimizer
 
 StateDict = dict[str, Any]
 
@@ -62,6 +63,7 @@ class Combined(KeyrowOptimizer):
     @property
     def state(self) -> MutableMapping[Tensor, Any]:  # type: ignore[override]
         """The state of all parts, by parameter."""
+        refuse_optimizer(self)
         return _JointState(self._parts)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -112,7 +112,8 @@ def _restored(table: TableState, part: _Part) -> Restoration:
     restoration.finish(part.header["extent"], part.sides)
     if not table.distribution.owns(part.whole("ids").numpy()).all():
         raise InvalidValueError(
-            "it holds ids of other ranks; load it before keyrow.shard, or use keyrow.load"
+            "it holds ids of other ranks; load it before keyrow.shard, or use keyrow.save and "
+            "keyrow.load"
         )
     return restoration
 
