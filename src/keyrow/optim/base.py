@@ -16,6 +16,7 @@ from keyrow.kernels.cpu import threads
 from keyrow.lookups import gradients
 from keyrow.optim.lightning_guard import Anchors
 from keyrow.tables.state import TableState, tables_in
+from keyrow.tables.state_dict_helpers import RefusedToHelpers
 
 Modules = nn.Module | Iterable[nn.Module] | Iterable[dict[str, Any]]
 Group = dict[str, Any]
@@ -64,6 +65,7 @@ class TableOptimizer(KeyrowOptimizer):
 
     _RULE: ClassVar[str]
     _warned_of: frozenset[TableState] = frozenset()
+    state = RefusedToHelpers()
 
     def __init__(self, module: Modules, defaults: Group) -> None:
         self._check(defaults)
