@@ -70,14 +70,17 @@ class Embeddings(nn.Module):
         return MappingProxyType(self._features)
 
     def forward(self, batch: Mapping[str, Any]) -> Vectors:
-        """Pool the batch's columns, each a `Ragged`, or a `(B,)` or `(B, L)` tensor of ids."""
+        """Pool the batch's columns, each a `Ragged`, or a `(B,)` or `(B, L)` tensor of ids.
+
+        TorchRec's `KeyedJaggedTensor` is a batch too.
+        """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._look_up)(batch)
         return self._look_up(batch)
 
     if TYPE_CHECKING:
 
-        def __call__(self, batch: Mapping[str, Any]) -> Vectors: ...
+        def __call__(self, batch: Any) -> Vectors: ...
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith(_ROLES):

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.context import get_spawning_popen
 from operator import attrgetter
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from keyrow.arguments import flag, one_of, whole_number
 from keyrow.devices import device_named, on_host
 from keyrow.errors import InvalidTypeError, InvalidValueError, KeyrowError, UsageError
 from keyrow.ids import id_tensor
-from keyrow.lookups.feature import Feature
+from keyrow.lookups.feature import Feature, Pool
 from keyrow.lookups.plans import Plans
 from keyrow.ragged import Ragged
 from keyrow.sources.mapped import MappedTable
@@ -68,7 +68,7 @@ class Table(nn.Module):
         init: float | Normal | Source = 0.01,
         seed: int | None = None,
         capacity: int | None = None,
-        evict: str = "lru",
+        evict: Literal["lru", "lfu"] = "lru",
         admit_after: int = 1,
         ttl_steps: int | None = None,
         device: torch.device | str | int = "cpu",
@@ -125,6 +125,14 @@ class Table(nn.Module):
             return torch.compiler.disable(self._look_up)(ids)
         return self._look_up(ids)
 
+    if TYPE_CHECKING:
+
+        @overload
+        def __call__(self, ids: Tensor) -> Tensor: ...
+        @overload
+        def __call__(self, ids: Ragged) -> Ragged: ...
+        def __call__(self, ids: Any) -> Any: ...
+
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """A copy of the rows `(N, dim)`, zeros where not found, and the mask of the found.
 
@@ -172,7 +180,7 @@ class Table(nn.Module):
         return self._table_state.describe()
 
     def _look_up(self, ids: Tensor | Ragged) -> Tensor | Ragged:
-        pool = "sum" if isinstance(ids, Tensor) and not ids.is_nested else None
+        pool: Pool = "sum" if isinstance(ids, Tensor) and not ids.is_nested else None
         if pool not in self._plans:
             self._plans[pool] = Plans(
                 {"ids": Feature(self._table_state, pool=pool)}, {"ids": "ids"}

@@ -106,3 +106,17 @@ def save_a_static_shard(folder):
 
 def test_a_checkpoint_refuses_a_static_shard_rather_than_keep_only_rank_0s(tmp_path):
     assert all("static shard" in str(e) for e in ranks.outcomes(2, save_a_static_shard, tmp_path))
+
+
+def differentiate_twice():
+    shard = torch.ones(4, 2, requires_grad=True)
+    bags = kr.Ragged.from_lists([[0, 1], [5]])
+    score = kr.embedding_parallel_lookup(shard, [bags], [0], True)[0].square().sum()
+    [slope] = torch.autograd.grad(score, shard, create_graph=True)
+    with pytest.raises(kr.KeyrowError, match="no second derivative") as refusal:
+        torch.autograd.grad(slope.square().sum() + shard.sum(), shard)
+    return refusal.type
+
+
+def test_a_second_derivative_through_a_static_shard_is_refused():
+    assert ranks.run(2, differentiate_twice) == [kr.errors.UsageError] * 2

@@ -37,7 +37,8 @@ def load(
     for parameter, number in _numbered(optimizer, saved):
         if parameter in optimizer.state and number in states:
             # The cast is right for a model that has changed its dtype.
-            was = dense.get(job.parameter_names.get(id(parameter), "").replace(CHECKPOINTED, ""))
+            name = job.parameter_names.get(id(parameter), "").replace(CHECKPOINTED, "")
+            was = dense.get(name, parameter) if name else None  # a warm start leaves some weights
             is_cast = getattr(was, "dtype", None) != parameter.dtype
             loaded = optimizer.state[parameter]
             optimizer.state[parameter] = _as_saved(loaded, states[number], is_cast)

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ from keyrow.tables import claims
 from keyrow.tables.distribution import Distribution
 from keyrow.tables.state import TableState, named_tables, tables_in
 
+Model = TypeVar("Model", bound=nn.Module)
+
 _MOVED_BYTES = 64 << 20
 _DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 
@@ -27,7 +29,7 @@ _routers: "weakref.WeakKeyDictionary[Any, tuple[Router, itertools.count[int]]]" 
 )
 
 
-def shard(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> nn.Module:
+def shard(model: Model, group: "dist.ProcessGroup | None" = None) -> Model:
     """Spread every `Table` inside `model` over the ranks of `group`, in place, and give `model`.
 
     Every rank calls this, after building the model and before wrapping it in DDP. Tables adopt

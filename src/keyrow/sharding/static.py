@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.kernels.cpu.bags import SUM
+from keyrow.lookups.second_derivatives import refusing_second_derivative
 from keyrow.pooling.bags import Bags
 from keyrow.pooling.distinct import distinct_all, sorted_by_group
 from keyrow.pooling.matrices import Pooling
@@ -92,7 +92,7 @@ class _Exchange(torch.autograd.Function):
         return _deal(rows, channel, sent, received)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         ranks = ctx.way_back[1].shape[1]
-        return _deal(gradient, *ctx.way_back) / ranks, None, None, None
+        dealt = _deal(gradient.detach(), *ctx.way_back) / ranks
+        return *refusing_second_derivative([dealt], gradient), None, None, None
