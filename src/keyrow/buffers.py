@@ -69,9 +69,8 @@ class Buffers:
 
     def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """A contiguous CPU tensor that is no view, as far as autograd knows."""
-        if 0 in shape or dtype not in _NUMPY_TYPES:  # NumPy gives an empty array strides of 0
+        if math.prod(shape) * dtype.itemsize < _SMALLEST_POOLED or dtype not in _NUMPY_TYPES:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        # Also for a small one: torch's dispatcher is a tenth of a small lookup.
         return torch.from_numpy(self.array(shape, _NUMPY_TYPES[dtype]))
 
     def _take(self, size: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Bags of different lengths, stored end to end."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -16,8 +16,6 @@ _CODE_BITS = 52
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-# DDP looks for tensors only in the built-in containers and in dataclasses.
-@dataclass(init=False, repr=False, eq=False)
 class Ragged:
     """B bags, of which bag b is `values[offsets[b]:offsets[b + 1]]`.
 
@@ -32,10 +30,6 @@ class Ragged:
     """
 
     __slots__ = ("offsets", "values", "weights")
-
-    values: Tensor
-    offsets: Tensor
-    weights: Tensor | None
 
     def __init__(self, values: Tensor, offsets: Tensor, weights: Tensor | None = None) -> None:
         self.values = _tensor(values, "values")
@@ -210,6 +204,24 @@ class Ragged:
         return f"Ragged(values={self.values!r}, offsets={self.offsets!r}{weights})"
 
 
+@dataclass(init=False, repr=False, eq=False)
+class RaggedInGraph(Ragged):
+    """The rows of a lookup that takes gradients.
+
+    DDP looks for tensors only in the built-in containers and in dataclasses. Bags of ids must not
+    be one, or Lightning would take the number of their values for the size of the batch.
+    """
+
+    __slots__ = ()
+
+    values: Tensor = field()
+    offsets: Tensor = field()
+    weights: Tensor | None = field()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ragged, (self.values, self.offsets, self.weights)
+
+
 def unchecked_ragged(
     values: Tensor, offsets: Tensor, weights: Tensor | None = None, kind: type = Ragged
 ) -> Any:
@@ -225,13 +237,14 @@ def _named_parts(bags: Ragged) -> tuple[list[tuple[Any, Tensor]], None]:
 
 
 # FSDP and torch.compile find the tensors of a module's inputs and outputs this way.
-pytree.register_pytree_node(
-    Ragged,
-    lambda bags: ([part for _, part in _named_parts(bags)[0]], None),
-    lambda parts, _: unchecked_ragged(*parts),
-    serialized_type_name="keyrow.Ragged",
-    flatten_with_keys_fn=_named_parts,
-)
+for _kind in Ragged, RaggedInGraph:
+    pytree.register_pytree_node(
+        _kind,
+        lambda bags: ([part for _, part in _named_parts(bags)[0]], None),
+        lambda parts, _, kind=_kind: unchecked_ragged(*parts, kind=kind),  # type: ignore[misc]
+        serialized_type_name=f"keyrow.{_kind.__name__}",
+        flatten_with_keys_fn=_named_parts,
+    )
 
 
 def _tensor(data: Any, name: str) -> Tensor:

@@ -1,8 +1,10 @@
 """The result of a lookup: features by name, most of which lie side by side in one matrix."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import ne
 from typing import Any
 
 import torch
@@ -10,11 +12,6 @@ from torch import Tensor
 
 from keyrow.errors import InvalidTypeError, MissingKeyError, UsageError
 from keyrow.torch_private import pytree, version_of
-
-_CHANGED_UNDER = (
-    "{} was changed in place, and with it {}, which shares its memory and was already in use; "
-    "change a clone, or use an operation that is not in place"
-)
 
 
 # DDP and FSDP look for tensors only in the built-in containers and in dataclasses.
@@ -45,15 +42,19 @@ class Vectors(Mapping[str, Any]):
         if joined is None and pooled is None:
             pooled = [n for n, f in features.items() if isinstance(f, Tensor) and f.dim() == 2]
         self._features, self._joined, self._widths, self._pooled = features, joined, widths, pooled
-        # The matrix's version when it was split into parts that autograd takes for copies.
-        self._split_at: int | None = None
+        # In a graph, the versions of the matrix and of its parts when they last agreed.
+        self._versions: tuple[int, list[int]] | None = None
         self._is_matrix_in_use = False
 
     @property  # type: ignore[no-redef]
-    def features(self) -> dict[str, Any]:
-        """The features as a plain dict."""
+    def features(self) -> Mapping[str, Any]:
+        """The features as a plain dict, for the tools that take dataclasses apart."""
         self._split()
-        return dict(self._features)
+        return self._features
+
+    @features.setter
+    def features(self, features: Mapping[str, Any]) -> None:
+        Vectors.__init__(self, features, pooled=self.pooled)
 
     @property
     def pooled(self) -> list[str]:
@@ -65,14 +66,20 @@ class Vectors(Mapping[str, Any]):
     def concat(self) -> Tensor:
         """The `(B, D)` features side by side, in their declared order.
 
-        That takes no copy, unless a feature was changed in place or the mapping was built again.
+        That takes no copy, unless the mapping was built again, or a feature with a gradient was
+        taken out first.
         """
-        if self._joined is None or (self._split_at is not None and self._may_have_new_part()):
+        if self._joined is None or (self._versions and torch.compiler.is_compiling()):
             if not self._pooled:
-                raise UsageError('there is nothing to concatenate: every pool is "tile" or None')
+                raise UsageError(
+                    "there is nothing to concatenate: no feature has the shape (B, D), as those "
+                    'with pool="tile" or None do not'
+                )
             return torch.cat(self._parts(), dim=-1)
-        if self._split_at is not None and not self._is_matrix_in_use:
-            _guard(self._joined, self._parts())
+        if self._versions and ((has_new_part := self._changes()[1]) or not self._is_matrix_in_use):
+            with _in_the_graph():
+                self._joined = torch.cat(self._parts(), 1) if has_new_part else self._joined.clone()
+            self._versions = self._versions_now()
         self._is_matrix_in_use = True
         return self._joined
 
@@ -111,67 +118,60 @@ class Vectors(Mapping[str, Any]):
     def _parts(self) -> list[Tensor]:
         return [self._features[name] for name in self.pooled]
 
-    def _may_have_new_part(self) -> bool:
-        """Whether a feature was changed in place, which compiled code cannot tell."""
-        if torch.compiler.is_compiling():
-            return True
-        has_new_part = any(map(version_of, self._parts()))
-        if has_new_part and self._has_new_matrix():
-            raise UsageError(_CHANGED_UNDER.format("a feature", "the result of concat()"))
-        return has_new_part
+    def _versions_now(self) -> tuple[int, list[int]]:
+        assert self._joined is not None
+        return version_of(self._joined), list(map(version_of, self._parts()))
 
-    def _has_new_matrix(self) -> bool:
-        if self._joined is None or self._split_at is None or torch.compiler.is_compiling():
-            return False
-        return version_of(self._joined) != self._split_at
+    def _changes(self) -> tuple[bool, bool]:
+        """Whether the matrix was changed in place, and whether a part was."""
+        is_matrix_new, is_part_new = map(ne, self._versions_now(), self._versions or ())
+        if is_matrix_new and is_part_new:
+            raise UsageError(
+                "both a feature and the result of concat() were changed in place, so they no "
+                "longer agree; change a clone of one of them"
+            )
+        return is_matrix_new, is_part_new
 
     def _split(self) -> None:
         """Take the features out of the matrix, and again if that was changed in place."""
-        if self._pooled is not None and (not self._has_new_matrix() or self._may_have_new_part()):
+        is_compiling = torch.compiler.is_compiling()
+        if self._pooled is not None and (is_compiling or not self._has_new_matrix()):
             return
-        joined, self._pooled = self._joined, self.pooled
+        joined, self._pooled, widths = self._joined, self.pooled, list(self._widths)
         assert joined is not None
         parts: Sequence[Tensor]
-        if torch.compiler.is_compiling():  # it refuses to change such views, and fuses copies away
-            parts = [part.clone() for part in joined.split_with_sizes(self._widths, dim=1)]
-            self._joined = None
+        if is_compiling:  # it refuses to change such views, and fuses copies away
+            parts, self._joined = [part.clone() for part in joined.split(widths, dim=1)], None
         else:
-            # The first to ask may be logging, without gradients.
-            with torch.inference_mode(False), torch.enable_grad():
-                parts = self._views_of(joined)
+            with _in_the_graph():
+                parts = _parts_of(joined, widths, self._is_matrix_in_use)
         self._features = {**self._features, **dict(zip(self._pooled, parts, strict=True))}
+        if joined.requires_grad and not is_compiling:
+            self._versions = self._versions_now()
 
-    def _views_of(self, joined: Tensor) -> Sequence[Tensor]:
-        if not joined.requires_grad:
-            return joined.tensor_split(list(accumulate(self._widths))[:-1], dim=1)
-        # The backward of each slice would fill a whole matrix, and the results of `split` cannot
-        # be changed in place. These have neither fault, but autograd takes them for copies.
-        parts = torch.unsafe_split_with_sizes(joined, self._widths, dim=1)
-        self._split_at = version_of(joined)
-        if self._is_matrix_in_use:
-            _guard(joined, parts)
-        return parts
+    def _has_new_matrix(self) -> bool:
+        if not self._versions or self._joined is None:
+            return False
+        return version_of(self._joined) != self._versions[0] and self._changes()[0]
 
 
-def _guard(matrix: Tensor, parts: Sequence[Tensor]) -> None:
-    """Refuse a backward through a matrix or its parts, once the other was changed in place."""
-    # Detached tensors share the versions, and make no circle with the graph.
-    whole, pieces, version = matrix.detach(), [part.detach() for part in parts], version_of(matrix)
-    from_parts: list[Tensor] = []
+@contextmanager
+def _in_the_graph() -> Iterator[None]:
+    """The first to ask may be logging, without gradients."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
 
-    def after_split(gradients: Sequence[Tensor], _: object) -> None:
-        if version_of(whole) != version:
-            raise UsageError(_CHANGED_UNDER.format("the result of concat()", "each feature"))
-        from_parts[:] = gradients
 
-    def at_matrix(gradient: Tensor) -> None:
-        is_only_from_parts = bool(from_parts) and from_parts.pop() is gradient
-        if not is_only_from_parts and any(map(version_of, pieces)):
-            raise UsageError(_CHANGED_UNDER.format("a feature", "the result of concat()"))
+def _parts_of(matrix: Tensor, widths: list[int], is_in_use: bool) -> Sequence[Tensor]:
+    """Parts that may be changed in place.
 
-    assert parts[0].grad_fn
-    parts[0].grad_fn.register_hook(after_split)
-    matrix.register_hook(at_matrix)
+    In a graph, the backward of each slice would fill a whole matrix, and the results of `split`
+    cannot be changed. So autograd takes these for copies, which is safe only while nobody else has
+    the matrix.
+    """
+    if not matrix.requires_grad:
+        return matrix.tensor_split(list(accumulate(widths))[:-1], dim=1)
+    return torch.unsafe_split_with_sizes(matrix.clone() if is_in_use else matrix, widths, dim=1)
 
 
 def _flatten(vectors: Vectors) -> tuple[list[Any], list[list[str]]]:

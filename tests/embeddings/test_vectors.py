@@ -5,11 +5,14 @@ import dataclasses
 import gc
 import pickle
 import weakref
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightning.pytorch.utilities import move_data_to_device
+from lightning_utilities import apply_to_collection
 from torch import nn
 from torch.utils import _pytree
 
@@ -92,44 +95,59 @@ def test_they_do_so_in_compiled_code(changes):
 @settings(max_examples=150)
 @given(
     actions=st.lists(
-        st.tuples(st.sampled_from(["use", "change"]), st.sampled_from(["user", "item", "all"])),
-        min_size=1,
-        max_size=4,
-    ),
-    keeps=st.booleans(),
+        st.tuples(
+            st.sampled_from(["use", "use detached", "change"]),
+            st.sampled_from(["user", "item", "all"]),
+        ),
+        max_size=5,
+    )
 )
-def test_any_order_of_uses_and_changes_gives_the_right_gradient_or_an_error(actions, keeps):
-    """The reference never works in place. With `keeps`, tensors are asked for only once."""
+def test_any_order_of_uses_and_changes_gives_the_gradients_of_plain_tensors(actions):
+    """The reference never works in place. Changing what backward needs is torch's own error."""
     emb, weight = new_embeddings(), ROWS.clone().requires_grad_()
     optimizer, out = kr.optim.SGD(emb, lr=1), emb(BATCH)
-    plain, held, loss, expected = {n: weight[BATCH[n]] for n in ("user", "item")}, {}, 0, 0
-    changed, in_matrix = set(), plain
-    try:
-        for action, name in [*actions, ("use", "all"), ("use", "user")]:
-            if not keeps or name not in held:
-                held[name] = out.concat() if name == "all" else out[name]
-                if name == "all" and changed - {"all"}:  # a copy, as from `torch.cat`
-                    in_matrix = dict(plain)
-            twins, names = (in_matrix, list(plain)) if name == "all" else (plain, [name])
-            if action == "use":
-                loss = loss + score(held[name])
-                expected = expected + sum(score(twins[each]) for each in names)
-            else:
-                held[name].mul_(2)
-                changed.add(name)
-                twins |= {each: twins[each] * 2 for each in names}
-        loss.backward()
-    except (kr.errors.UsageError, RuntimeError) as error:
-        refusal = str(error)
-    else:
-        refusal = None
-    if refusal:
-        assert changed
-        assert "in place" in refusal or "inplace" in refusal
-    else:
-        expected.backward()
+    plain, used, may_fail = {n: weight[BATCH[n]] for n in ("user", "item")}, set(), False
+    gates, loss, expected = torch.ones(2, requires_grad=True), 0, 0
+    for action, name in [*actions, ("use", "all"), ("use", "user")]:
+        tensor, names = (out.concat(), list(plain)) if name == "all" else (out[name], [name])
+        if action == "change":
+            tensor.mul_(2)
+            plain |= {each: plain[each] * 2 for each in names}
+            may_fail |= name in used
+            continue
+        take = torch.Tensor.detach if action == "use detached" else lambda x: x
+        loss = loss + score(gates[0] * take(tensor))
+        expected = expected + sum(score(gates[1] * take(plain[each])) for each in names)
+        used.add(name)
+    with suppress(RuntimeError) if may_fail else nullcontext():
+        (loss + expected).backward()
         optimizer.step()
         assert_near(emb.source_user.read(torch.arange(3))[0], ROWS - weight.grad)
+        assert_near(*gates.grad)
+
+
+def test_changing_both_forms_at_once_is_refused():
+    out = new_embeddings()(BATCH)
+    for tensor in out["user"], out.concat():
+        tensor.relu_()
+    with pytest.raises(kr.KeyrowError, match="no longer agree"):
+        out.concat()
+
+
+def test_one_form_alone_takes_no_copy():
+    out = new_embeddings()(BATCH)
+    assert out["item"].data_ptr() == out["user"].data_ptr() + 16
+    out = new_embeddings()(BATCH)
+    assert out.concat() is out.concat()
+    assert "Pool" in out.concat().grad_fn.name()
+
+
+@pytest.mark.parametrize("matrix_first", [False, True])
+def test_a_feature_may_be_read_under_torch_func(matrix_first):
+    out = new_embeddings()(BATCH)
+    assert not matrix_first or out.concat().shape == (3, 8)
+    slope = torch.func.grad(lambda x: (x * out["user"]).sum() + out.concat().sum())(torch.ones(4))
+    assert_near(slope, ROWS[IDS].sum(0))
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
@@ -167,6 +185,8 @@ def test_using_both_forms_leaks_nothing():
         lambda out: _pytree.tree_map_with_path(lambda _, x: x.clone(), out),
         lambda out: type(out)(dict(out)),
         dataclasses.replace,
+        lambda out: apply_to_collection(out, torch.Tensor, torch.Tensor.detach),
+        lambda out: move_data_to_device(out, torch.device("cpu")),
         copy.copy,
         lambda out: pickle.loads(pickle.dumps(out)),
     ],

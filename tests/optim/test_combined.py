@@ -152,6 +152,8 @@ def test_grad_scaler_is_refused():
         (lambda m, parts: kr.optim.Combined(parts[1], kr.optim.SGD(m)), "same parameter or table"),
         (lambda m, _: kr.optim.Combined(torch.optim.LBFGS(m.parameters())), "LBFGS"),
         (lambda _, parts: kr.optim.Combined(*parts).add_param_group({}), "one of the parts"),
+        (lambda _, parts: kr.optim.Combined(*parts).param_groups.pop(), "one of the parts"),
+        (lambda _, parts: setattr(kr.optim.Combined(*parts), "state", {}), "one of the parts"),
         (lambda _, p: kr.optim.Combined(*p).load_state_dict(p[0].state_dict()), r"groups of \[2\]"),
     ],
 )

@@ -2,13 +2,16 @@
 
 import copy
 import warnings
+from itertools import permutations
 
 import lightning
 import pytest
 import torch
+from lightning.pytorch.utilities.data import extract_batch_size
 from torch import nn
 
 import keyrow as kr
+from tests import ranks
 from tests.reference import assert_near
 
 IDS, ROWS = torch.tensor([0, 2, 2]), torch.arange(12.0).view(3, 4) / 4 - 1
@@ -50,6 +53,50 @@ def test_rows_keep_a_gradient_whose_memory_a_parameter_takes_over(combine, habit
     assert_near(table.read(torch.arange(3))[0], embedding.weight)
 
 
+@pytest.mark.parametrize("order", list(permutations(["left", "right", "whole"])))
+@pytest.mark.parametrize("dim", [1, 2])
+def test_outputs_whose_gradients_overlap_keep_their_own(order, dim):
+    shapes = {"left": [2, 3, 4], "right": [2, 3, 4], "whole": [2, 3, 4]}
+    shapes["whole"][dim] *= 2
+    weights = {name: torch.randn(3, shapes[name][2], requires_grad=True) for name in order}
+    ids = {name: torch.randint(3, shapes[name][:2]) for name in order}
+    tables = {name: kr.Table(shapes[name][2]) for name in order}
+    for name, table in tables.items():
+        table.write(torch.arange(3), weights[name])
+    emb = kr.Embeddings({n: kr.Feature(tables[n], pool="tile", length=shapes[n][1]) for n in order})
+    optimizer = kr.optim.SGD(emb, lr=1)
+    for rows in emb(ids), {name: weights[name][ids[name]] for name in order}:
+        (torch.cat([rows["left"], rows["right"]], dim) + rows["whole"]).square().sum().backward()
+    optimizer.step()
+    for name, table in tables.items():
+        assert_near(table.read(torch.arange(3))[0], weights[name] - weights[name].grad)
+
+
+class Positioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.positions = new_table(), nn.Parameter(torch.ones(3, 4))
+
+    def forward(self, ids):
+        return (self.rows(ids[None]) + self.positions[None]).square().sum()
+
+
+def step_under_ddp():
+    optimizer = kr.optim.SGD(model := kr.shard(Positioned()), lr=0.1)
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    wrapped(torch.arange(3)).backward()
+    optimizer.step()
+    return model.rows.read(torch.arange(3))[0]
+
+
+def test_ddp_on_one_rank_may_rewrite_such_a_parameters_gradient():
+    assert_near(ranks.run(1, step_under_ddp)[0], ROWS - 0.2 * (ROWS + 1))
+
+
+def test_lightning_counts_the_examples_of_a_batch_that_starts_with_bags():
+    assert extract_batch_size({"tags": kr.Ragged.from_lists([[1, 2, 3], []]), "y": ROWS[:2]}) == 2
+
+
 def test_a_gradient_that_nothing_shares_is_not_copied():
     table, gradient = new_table(), torch.ones(4, 4)[:3]
     optimizer = kr.optim.SGD(table)
@@ -70,7 +117,7 @@ def test_a_step_after_only_eval_lookups_warns_once(call):
             table(IDS) if call == "table" else emb({"a": IDS, "b": IDS}).concat().sum().backward()
             optimizer.step()
     [message] = [str(warning.message) for warning in caught]
-    assert "Table(4, rows=3), since" in message
+    assert "train source_a, since" in message
     assert "table.train()" in message
     assert_near(table.read(torch.arange(3))[0], ROWS)
 

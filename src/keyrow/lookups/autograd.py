@@ -6,6 +6,8 @@ gradient of the output; the optimizer's step does the rest.
 
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
+from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -130,7 +132,10 @@ class _Task:
         dense = [place for place in needed if place < len(self.dense)]
         weighted = needed[len(dense) :]
         recorded = self._recorded(given)
-        held: list[Any] = [gradients[output] for output in {numbers[n] for n in recorded}]
+        # The gradient of a maximum is routed into a matrix of its own.
+        summed = [n for n in recorded if n not in self.maxima] if self.maxima else recorded
+        readers = {output: list(own) for output, own in groupby(summed, numbers.__getitem__)}
+        held: list[Any] = [gradients[output] for output in readers]
 
         wanted = {*recorded, *(inputs[place] for place in needed)} if self.maxima else ()
         maxima, of_weights = [n for n in self.maxima if n in wanted], [inputs[n] for n in weighted]
@@ -150,7 +155,7 @@ class _Task:
             results.update(zip(dense, found, strict=True))
         if self.lookup and recorded:
             (pending := Gradients(self.lookup, records, held)).record(recorded)
-            torch_private.after_backward(pending.copy_what_is_shared)
+            torch_private.after_backward(partial(pending.copy_what_is_shared, [*readers.values()]))
         return list(map(results.get, range(len(needs))))
 
     def _records(self) -> np.ndarray:
@@ -203,7 +208,14 @@ class _Pool(torch.autograd.Function):
 
 
 def _addressable(gradient: Tensor) -> Tensor:
-    """With a column stride of one. The zeros from a function such as `sgn` have no memory."""
-    if gradient.stride(1) != 1 or not gradient.data_ptr():
+    """With a column stride of one. The zeros from a function such as `sgn` have no memory.
+
+    What a parameter has taken over by now, DDP may change before backward ends.
+    """
+    if (
+        gradient.stride(1) != 1
+        or not gradient.data_ptr()
+        or (gradient.is_contiguous() and torch_private.is_memory_shared(gradient))
+    ):
         return gradient.clone(memory_format=torch.contiguous_format)
     return gradient

@@ -41,18 +41,17 @@ class Gradients:
         for number in numbers:
             tables[number].pending += ((self, number),)
 
-    def copy_what_is_shared(self) -> None:
-        """Once backward has ended, a gradient's memory may also be the `.grad` of a parameter.
+    def copy_what_is_shared(self, readers: Sequence[Sequence[int]]) -> None:
+        """Copy each of the first matrices, for the records that read it, if its memory is shared.
 
-        Clipping, accumulation and `zero_grad` change that in place.
+        It may have become the `.grad` of a parameter, which clipping and accumulation change.
         """
-        for place, matrix in enumerate(self.matrices):
+        for place, (matrix, numbers) in enumerate(zip(self.matrices, readers, strict=False)):
             if is_memory_shared(matrix) and version_of(matrix) == self.versions[place]:
-                copy, records = matrix.clone(memory_format=torch.contiguous_format), self.records
-                own = records["matrix"] == matrix.data_ptr()
-                own &= records["stride"] == matrix.stride(0)
-                records["matrix"][own], records["stride"][own] = copy.data_ptr(), copy.stride(0)
-                self.matrices[place], self.versions[place] = copy, version_of(copy)
+                copy = self.matrices[place] = matrix.clone(memory_format=torch.contiguous_format)
+                self.records["matrix"][numbers] = copy.data_ptr()
+                self.records["stride"][numbers] = copy.stride(0)
+                self.versions[place] = version_of(copy)
 
 
 class Rule(NamedTuple):

@@ -27,7 +27,7 @@ from keyrow.lookups.requests import Request
 from keyrow.pooling import engine_for
 from keyrow.pooling.bags import Bags, parse
 from keyrow.pooling.matrices import Pooling
-from keyrow.ragged import Ragged, unchecked_ragged
+from keyrow.ragged import Ragged, RaggedInGraph, unchecked_ragged
 from keyrow.sources.mapped import MappedTable, rows_of
 from keyrow.sources.source import needs_keys
 from keyrow.tables.state import TableState
@@ -265,7 +265,9 @@ class LookupPlan:
             if length is not None:
                 results[name] = rows.view(whole.count, length, rows.shape[1])
             else:
-                results[name] = unchecked_ragged(rows, send(whole.offsets_tensor(), rows.device))
+                offsets = send(whole.offsets_tensor(), rows.device)
+                kind = RaggedInGraph if rows.requires_grad else Ragged
+                results[name] = unchecked_ragged(rows, offsets, kind=kind)
         return Pooled(results, matrices[-1] if self._has_joined else None, widths)
 
     def _layout(self, poolings: dict[str, Pooling]) -> tuple[Outputs, list[int]]:

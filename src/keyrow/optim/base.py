@@ -2,8 +2,9 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import torch
@@ -15,7 +16,7 @@ from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.kernels.cpu import threads
 from keyrow.lookups import gradients
 from keyrow.optim.lightning_guard import Anchors
-from keyrow.tables.state import TableState, tables_in
+from keyrow.tables.state import TableState, named_tables, tables_in
 from keyrow.tables.state_dict_helpers import RefusedToHelpers
 
 Modules = nn.Module | Iterable[nn.Module] | Iterable[dict[str, Any]]
@@ -65,6 +66,8 @@ class TableOptimizer(KeyrowOptimizer):
 
     _RULE: ClassVar[str]
     _warned_of: frozenset[TableState] = frozenset()
+    # For messages. A copy of the optimizer does without them.
+    _paths: Mapping[TableState, str] = MappingProxyType({})
     state = RefusedToHelpers()
 
     def __init__(self, module: Modules, defaults: Group) -> None:
@@ -82,7 +85,7 @@ class TableOptimizer(KeyrowOptimizer):
         """Add `{"params": module or modules, ...}`, with settings of its own."""
         if "params" not in param_group:
             raise InvalidValueError('a parameter group needs its modules under the key "params"')
-        tables = tables_in(modules_of(param_group["params"]))
+        tables = tables_in(modules := modules_of(param_group["params"]))
         if not tables:
             raise InvalidValueError(
                 "there is no keyrow.Table in the module; torch.optim trains dense parameters"
@@ -95,6 +98,7 @@ class TableOptimizer(KeyrowOptimizer):
         self._check(group)
         self.param_groups.append(group)
         self._tables.append(list(tables.values()))
+        self._paths = {**self._paths, **{t: n for m in modules for n, t in named_tables(m).items()}}
         if self._constructed:
             self._claim_tables()
 
@@ -139,8 +143,9 @@ class TableOptimizer(KeyrowOptimizer):
             table.has_learnt = None
         if idle and (fresh := [table for table in idle if table not in self._warned_of]):
             self._warned_of = self._warned_of.union(fresh)
+            names = ", ".join(self._paths.get(table) or repr(table) for table in fresh)
             warnings.warn(
-                f"this step did not train {', '.join(map(repr, fresh))}, since every lookup was "
+                f"this step did not train {names}, since every lookup was "
                 "in eval mode. To train the rows of a model in eval mode, call table.train(); "
                 "else look up under torch.no_grad(), or freeze with table.requires_grad_(False).",
                 stacklevel=4,

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, MutableMapping
 from functools import reduce
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -58,7 +58,7 @@ class Combined(KeyrowOptimizer):
     @property
     def param_groups(self) -> list[Group]:  # type: ignore[override]
         """The groups of all parts, in order."""
-        return [group for part in self._parts for group in part.param_groups]
+        return _JointGroups(group for part in self._parts for group in part.param_groups)
 
     @property
     def state(self) -> MutableMapping[Tensor, Any]:  # type: ignore[override]
@@ -80,7 +80,12 @@ class Combined(KeyrowOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """Refused, since only a part can take a group."""
-        raise UsageError("add the group to one of the parts, which are in `optimizers`")
+        _refuse_change()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("param_groups", "state"):
+            _refuse_change()
+        super().__setattr__(name, value)
 
     def state_dict(self) -> StateDict:
         """Torch's usual form, with the parameters numbered on from one part to the next."""
@@ -129,6 +134,22 @@ def parts_of(optimizer: Optimizer) -> tuple[Optimizer, ...]:
     """The parts of a `Combined`, also inside a trainer's wrapper; else the optimizer itself."""
     inner = getattr(optimizer, "optimizer", optimizer)
     return inner.optimizers if isinstance(inner, Combined) else (optimizer,)
+
+
+def _refuse_change(*_: Any) -> NoReturn:
+    raise UsageError(
+        "a Combined has no groups or state of its own to add to or replace; change one of the "
+        "parts, which are in `optimizers`"
+    )
+
+
+class _JointGroups(list[Group]):
+    """The groups may be changed, but a change to this list would reach no part."""
+
+    append = extend = insert = pop = remove = clear = __setitem__ = __delitem__ = _refuse_change
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self.copy(),)
 
 
 class _JointState(MutableMapping[Tensor, Any]):
