@@ -200,3 +200,17 @@ def test_the_wrappers_of_trainers_leave_no_trace(tmp_path, start, kinds):
     finally:
         state.AcceleratorState._reset_state(reset_partial_state=True)
     assert_near(train(model, optimizers, [4, 5]).eval()(3).view(-1), AFTER_SIX_STEPS, 1e-5)
+
+
+@both
+def test_a_layer_may_list_its_parameters_and_buffers_its_own_way(tmp_path, start):
+    class Layer(nn.Linear):
+        def named_parameters(self, prefix="", recurse=True):
+            return super().named_parameters(prefix, recurse)
+
+        def named_buffers(self):
+            return iter(())
+
+    kr.save(tmp_path, source := nn.Sequential(Layer(1, 1)))
+    start(tmp_path, model := nn.Sequential(Layer(1, 1)))
+    assert model[0].weight.equal(source[0].weight)

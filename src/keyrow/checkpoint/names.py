@@ -58,8 +58,9 @@ def walk(part: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if not isinstance(part, nn.Module):
         return
     children = dict(submodules_of(part).items())
-    for members in part.named_parameters, part.named_buffers:
-        children.update(members(recurse=False, remove_duplicate=False))
+    # A module's own versions of these may take other arguments, or list more than it holds.
+    for members in nn.Module.named_parameters, nn.Module.named_buffers:
+        children.update(members(part, recurse=False, remove_duplicate=False))
     if isinstance(part, Embeddings):  # it holds what features share under the first one's name only
         for name, feature in part.features.items():
             for role in "source", "transform":
