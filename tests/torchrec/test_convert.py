@@ -264,3 +264,11 @@ def test_bad_batches_are_named():
         model(jagged(keys=KEYS[:3], weighted=True))
     with pytest.raises(errors.InvalidTypeError, match="takes a KeyedJaggedTensor, not dict"):
         model({})
+
+
+def test_each_key_gets_its_own_columns_after_tables_of_other_widths_are_put_in():
+    model = converted_copy(original := bag_collection())
+    model.lookup.source_users, model.lookup.source_tags = kr.Table(2), kr.Table(6)
+    pooled = model(jagged())
+    assert pooled.length_per_key() == [2, 4, 4, 6]
+    assert_close(pooled["item"], original(jagged())["item"])

@@ -150,6 +150,10 @@ def test_a_table_that_cannot_take_the_rows_is_named(tmp_path):
     model.lookup.source_goods = kr.Table(DIM, capacity=ROWS - 1)
     with pytest.raises(errors.InvalidValueError, match="more than the capacity"):
         model.load_state_dict(state)
+    for dim in DIM - 1, DIM + 1:
+        model.lookup.source_goods = kr.Table(dim)
+        with pytest.raises(errors.InvalidValueError, match=f"{ITEMS} has rows of width {DIM}"):
+            model.load_state_dict(state)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")

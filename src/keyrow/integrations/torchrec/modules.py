@@ -107,7 +107,6 @@ class ConvertedEmbeddingBagCollection(Converted, EmbeddingBagCollectionInterface
     def __init__(self, original: Any, tables: Mapping[Tensor, Table]) -> None:
         super().__init__(original, original.embedding_bag_configs(), tables)
         self._is_weighted = original.is_weighted()
-        self._widths = [feature.source.dim for feature in self.lookup.features.values()]
 
     @property
     def embedding_bags(self) -> Mapping[str, Table]:
@@ -122,7 +121,9 @@ class ConvertedEmbeddingBagCollection(Converted, EmbeddingBagCollectionInterface
                 "the collection has is_weighted=True, but the KeyedJaggedTensor has no weights"
             )
         batch = keyed_jagged.columns_of(features, self._distinct_columns, self._is_weighted)
-        return KeyedTensor(self._keys, self._widths, self.lookup(batch).concat())
+        # Not the configs' widths, since another table may have taken one's place.
+        widths = [feature.source.dim for feature in self.lookup.features.values()]
+        return KeyedTensor(self._keys, widths, self.lookup(batch).concat())
 
     def embedding_bag_configs(self) -> list[Any]:
         return self._configs

@@ -56,6 +56,11 @@ def check(weight: Any, shape: tuple[int, int], table: Any, key: str) -> None:
         )
     if (state := state_of(table)) is None:
         raise InvalidTypeError(f"{key} cannot be loaded into a {type(table).__name__}")
+    if state.dim != shape[1]:
+        raise InvalidValueError(
+            f"{key} has rows of width {shape[1]}, but the table in its place has dim {state.dim}; "
+            "give it that dim, or leave the entry out and pass strict=False"
+        )
     state.refuse_change_if_shared()
     state.refuse_pending(f"{key} cannot be loaded")
     capacity = state.limits["capacity"]
