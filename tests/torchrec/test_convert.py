@@ -218,7 +218,7 @@ def test_towers_and_subclasses_that_only_set_values_convert():
     class Named(EmbeddingBagCollection):
         def __init__(self):
             super().__init__([EmbeddingBagConfig(ROWS, 2, "user")], is_weighted=True)
-            self.label = "mine"
+            self.label, self._note = "mine", "private"
 
     class Values(nn.Module):
         def forward(self, pooled):
@@ -228,8 +228,9 @@ def test_towers_and_subclasses_that_only_set_values_convert():
     original = EmbeddingTowerCollection(towers)
     model, batch = converted_copy(original), (jagged(), jagged(1, weighted=True))
     assert_close(model(*batch), original(*batch))
-    assert model.towers[1].embedding.label == "mine"
-    assert len(model.towers[1].embedding.embedding_bags["user"]) == ROWS
+    named = model.towers[1].embedding
+    assert (named.label, named._note, named._embedding_names) == ("mine", "private", ["user"])
+    assert len(named.embedding_bags["user"]) == ROWS
 
 
 def test_converting_again_changes_nothing_and_converting_nothing_warns():

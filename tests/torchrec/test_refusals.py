@@ -103,6 +103,7 @@ CASES = [
     ("as 'bad.other.weight'", lambda: beside(lambda c: c.embedding_bags["t"])),
     ("as 'bad.other'", lambda: beside(lambda c: [c])),
     ("as 'bad.other'", lambda: beside(lambda c: c.forward)),
+    ("as 'bad.kept'", lambda: changed(lambda c, bag: setattr(c, "kept", [bag.weight]))),
 ]
 
 

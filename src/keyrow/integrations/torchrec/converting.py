@@ -82,9 +82,9 @@ def _converted(original: Any, tables: dict[Tensor, Table]) -> Any:
     is_pooled = isinstance(original, EmbeddingBagCollection)
     kind = ConvertedEmbeddingBagCollection if is_pooled else ConvertedEmbeddingCollection
     module = kind(original, tables).train(original.training)
-    # The plain values that a subclass or the user has put on it.
+    # The rest of the model may read the plain values that TorchRec or the user has put on it.
     for name, value in vars(original).items():
-        if not name.startswith("_") and not hasattr(module, name):
+        if not hasattr(module, name):
             setattr(module, name, value)
     return module
 

@@ -25,7 +25,7 @@ class Converted(nn.Module):
     """The table of a config named `t` is `lookup.source_t`, whichever features read it.
 
     Args:
-        original: Nothing of it is kept but its configs and settings.
+        original: Only its configs and settings are kept.
         tables: The table for each of its weights.
     """
 

@@ -179,7 +179,9 @@ def _check_other_holders(modules: Mapping[str, nn.Module], found: Mapping[str, A
     inside = tuple(f"{path}." if path else "" for path in found)
     for path, module in modules.items():
         prefix = f"{path}." if path else ""
-        for name, part in () if prefix.startswith(inside) else _held_by(module):
+        if prefix.startswith(inside) and path not in found:
+            continue
+        for name, part in _held_by(module):
             if id(part) in owners:
                 _refuse(
                     owners[id(part)],
