@@ -1,6 +1,6 @@
 """Split TorchRec's `KeyedJaggedTensor` into columns. It is known by its methods, never imported."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from itertools import accumulate
 from typing import Any
 
@@ -20,7 +20,7 @@ def is_keyed_jagged(batch: Any) -> bool:
     return all(hasattr(type(batch), method) for method in _METHODS)
 
 
-def columns_of(batch: Any, keys: Iterable[str], weighted: bool = True) -> dict[str, Any]:
+def columns_of(batch: Any, keys: Collection[str], weighted: bool = True) -> dict[str, Any]:
     """The bags of some keys with one for each example, also where the batch holds repeats once."""
     columns = stored_bags(batch, keys, weighted)
     if (inverse := batch.inverse_indices_or_none()) is None or not inverse[1].numel():
@@ -31,7 +31,7 @@ def columns_of(batch: Any, keys: Iterable[str], weighted: bool = True) -> dict[s
     return {key: _picked(bags, places[key], key) for key, bags in columns.items()}
 
 
-def stored_bags(batch: Any, keys: Iterable[str], weighted: bool) -> dict[str, Ragged]:
+def stored_bags(batch: Any, keys: Collection[str], weighted: bool) -> dict[str, Ragged]:
     """The bags of some keys, over views of one host tensor of ids."""
     numbers = {key: number for number, key in enumerate(batch.keys())}
     if absent := [key for key in keys if key not in numbers]:
