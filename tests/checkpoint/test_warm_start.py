@@ -188,14 +188,8 @@ def test_resized_norms_lazy_layers_and_extra_state(tmp_path):
     torch.testing.assert_close(model[2].note, source[2].note)
 
 
-def test_what_cannot_take_a_part_of_a_checkpoint_is_refused(tmp_path):
-    class Lookahead(torch.optim.SGD):
-        def state_dict(self):
-            return {"fast": super().state_dict()}
-
-    kr.save(tmp_path, model := nn.Linear(1, 1))
-    with pytest.raises(TypeError, match="Lookahead does not give its state by parameter"):
-        kr.warm_start(tmp_path, model, optimizers=[Lookahead(model.parameters())])
+def test_weights_on_meta_are_refused(tmp_path):
+    kr.save(tmp_path, nn.Linear(1, 1))
     with pytest.raises(kr.KeyrowError, match="weight is on the meta device"):
         kr.warm_start(tmp_path, nn.Linear(1, 1, device="meta"))
 
@@ -353,7 +347,7 @@ def start_with_zero(folder):
 
     kr.save(folder, model := nn.Linear(1, 1))
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
-    with pytest.raises(TypeError, match="ZeroRedundancyOptimizer does not give its state"):
+    with pytest.raises(TypeError, match="ZeroRedundancyOptimizer has no state_dict in"):
         kr.warm_start(folder, model, optimizers=[optimizer])
 
 
@@ -374,3 +368,32 @@ def test_a_mistake_on_one_rank_raises_on_all(tmp_path, skip, message):
     for text, rows in ranks.run(2, start_with_skips, tmp_path, [[], [skip]]):
         assert message in text
         assert rows == 0
+
+
+class Keyed(torch.optim.Adam):
+    """Like TorchRec's, whose groups are left out or list names, sorted."""
+
+    has_groups = False
+
+    def state_dict(self):
+        state = {"state": {"weight": super().state_dict()["state"].get(0, {})}}
+        return state | (
+            {"param_groups": [{"params": ["bias", "weight"]}]} if self.has_groups else {}
+        )
+
+
+@pytest.mark.parametrize("has_groups", [False, True])
+def test_optimizer_state_in_a_form_of_its_own_is_never_taken_apart(tmp_path, has_groups):
+    def keyed(*parameters):
+        optimizer = Keyed(parameters)
+        optimizer.has_groups = has_groups
+        return optimizer
+
+    model = nn.Linear(1, 1)
+    kr.save(tmp_path, model, optimizers=[step(keyed(model.weight, model.bias), model)])
+    with pytest.warns(UserWarning, match="Adam starts afresh for 'bias', 'weight'"):
+        kr.warm_start(tmp_path, model, optimizers=[torch.optim.Adam(model.parameters())])
+    with pytest.raises(TypeError, match="Keyed has no state_dict in torch's form"):
+        kr.warm_start(tmp_path, model, optimizers=[keyed(model.weight, model.bias)])
+    with pytest.raises(ValueError, match="no optimizer like Keyed"):
+        kr.load(tmp_path, model, optimizers=[keyed(model.bias, model.weight)])

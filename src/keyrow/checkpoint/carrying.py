@@ -1,13 +1,14 @@
 """Carry optimizer state into a changed job, for one table or one parameter at a time."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from torch.optim import LBFGS, Optimizer
 
 from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.names import listed
-from keyrow.checkpoint.optimizer_twins import is_of_class
+from keyrow.checkpoint.optimizer_twins import is_by_position, is_of_class
 from keyrow.checkpoint.reading import Checkpoint
 from keyrow.errors import InvalidTypeError
 from keyrow.optim.base import TableOptimizer
@@ -16,8 +17,6 @@ from keyrow.tables.state import TableState
 _SAME_STATE = ["Adam", "AdamW"]
 # Torch's optimizers make the state for these only in a parameter's first step.
 _ADD_STATE = ("amsgrad", "centered", "momentum")
-# Activation checkpointing adds this to a parameter's name, but not to its key in a `state_dict`.
-_NOT_IN_KEYS = "_checkpoint_wrapped_module."
 
 
 class Carrier:
@@ -59,10 +58,10 @@ class Carrier:
             return optimizer.state_dict()
         is_spread = hasattr(optimizer, "consolidate_state_dict")  # ZeRO's has no local state_dict
         own = {} if is_spread else optimizer.state_dict()
-        if not {"state", "param_groups"} <= own.keys():
+        if not is_by_position(own):
             raise InvalidTypeError(
-                f"{type(optimizer).__name__} does not give its state by parameter, so it cannot "
-                "take a part of one; leave it out of optimizers to start it afresh"
+                f"{type(optimizer).__name__} has no state_dict in torch's form, so it cannot take "
+                "a part of one; leave it out of optimizers to start it afresh"
             )
         trained = list(_entries(self._job.describe(optimizer), own))
         saved = self._saved_entries(position, [name for name, _, _ in trained])
@@ -88,9 +87,14 @@ class Carrier:
         kinds = _SAME_STATE if kind in _SAME_STATE else [kind]
         aliases = [self._weights.get(name, []) for name in trained]
         wanted, ranked = {alias for names in aliases for alias in names}, []
+        saved: dict[str, list[tuple[Any, Any]]] = {}
         for number, description in enumerate(self._checkpoint.contents["optimizers"]):
+            if description["for_tables"]:
+                continue
             outline = self._checkpoint.outline(f"optimizer{number}")
-            if description["for_tables"] or not {"state", "param_groups"} <= outline.keys():
+            if not is_by_position(outline):
+                for name in chain.from_iterable(description["trains"]):
+                    saved.setdefault(_key_of(name), []).append((None, None))
                 continue
             entries = list(_entries(description, outline))
             names = [name for name, _, _ in entries]
@@ -99,7 +103,6 @@ class Carrier:
                 fits &= len(names) == len(aliases) and all(map(list.__contains__, aliases, names))
             distance = len(wanted.symmetric_difference(names)), abs(number - position), number
             ranked.append((distance, fits, entries, outline["state"]))
-        saved: dict[str, list[tuple[Any, Any]]] = {}
         for _, fits, entries, state in sorted(ranked):
             for name, key, group in entries:
                 if state.get(key):
@@ -122,7 +125,12 @@ def _entries(description: Mapping[str, Any], state_dict: Any) -> Iterator[tuple[
     """Each parameter's name, its key in the state, and its group."""
     for names, group in zip(description["trains"], state_dict["param_groups"], strict=True):
         for name, key in zip(names, group["params"], strict=True):
-            yield name.replace(_NOT_IN_KEYS, ""), key, group
+            yield _key_of(name), key, group
+
+
+def _key_of(name: str) -> str:
+    """A parameter's key in a `state_dict`, which lacks what activation checkpointing adds."""
+    return name.replace("_checkpoint_wrapped_module.", "")
 
 
 def _can_take(own: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:

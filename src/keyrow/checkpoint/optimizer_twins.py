@@ -32,7 +32,11 @@ def take_twin(
 
     for number, other in saved.items():
         groups = [list(map(own_name, group)) for group in other["trains"]]
-        trains_the_same = _is_permuted(own["trains"], groups, optimizer)
+        trains_the_same = groups == own["trains"] or (
+            _is_permuted(own["trains"], groups)
+            and not isinstance(optimizer, LBFGS)  # its state is over all of them, laid end to end
+            and is_by_position(checkpoint.outline(f"optimizer{number}"))
+        )
         if trains_the_same and is_of_class(optimizer, [own["class"]], checkpoint, number):
             del saved[number]
             state = checkpoint.tree(manifest.SHARED, f"optimizer{number}")
@@ -56,9 +60,14 @@ def is_of_class(
     return saved["class"] in names and saved["for_tables"] == isinstance(optimizer, TableOptimizer)
 
 
-def _is_permuted(own: Groups, saved: Groups, optimizer: Optimizer) -> bool:
-    if isinstance(optimizer, LBFGS):  # its state is over all parameters, laid end to end
-        return own == saved
+def is_by_position(state: Mapping[str, Any]) -> bool:
+    """Whether an optimizer's `state_dict` has torch's form, which numbers the parameters."""
+    if not {"state", "param_groups"} <= state.keys():
+        return False
+    return all(type(key) is int for group in state["param_groups"] for key in group["params"])
+
+
+def _is_permuted(own: Groups, saved: Groups) -> bool:
     return sorted(map(sorted, own)) == sorted(map(sorted, saved))
 
 
