@@ -1,5 +1,6 @@
 """`load` and `warm_start` find what is shared by any of its names."""
 
+import ast
 import itertools
 import warnings
 from pathlib import Path
@@ -101,6 +102,25 @@ def test_two_saved_tables_cannot_become_one(tmp_path, start):
     saved(tmp_path, {"a": "x", "b": "y"})
     with pytest.raises(ValueError, match=r"match one table.*rename=\{'emb.source_b': None\}"):
         start(tmp_path, Model({"a": "x", "b": "x"}))
+
+
+@pytest.mark.parametrize(
+    ("features", "rename", "kept"),
+    [("abc", {}, "a"), ("a", {"emb.source_b": "emb.source_a"}, "b")],
+    ids=["three", "renamed"],
+)
+def test_the_way_out_of_a_clash_works(tmp_path, features, rename, kept):
+    def model(tables):
+        emb = kr.Embeddings({name: kr.Feature(table) for name, table in tables.items()})
+        return nn.ModuleDict({"emb": emb})
+
+    kr.save(tmp_path, model({name: table_of({ord(name): 1}) for name in "abc"}))
+    merged = model(dict.fromkeys(features, table := kr.Table(1)))
+    with pytest.raises(ValueError, match="match one table") as caught:
+        kr.warm_start(tmp_path, merged, rename=rename)
+    advice = ast.literal_eval(str(caught.value).partition("rename=")[2].rstrip(")."))
+    kr.warm_start(tmp_path, merged, rename=rename | advice)
+    assert table.ids().tolist() == [ord(kept)]
 
 
 def test_only_warm_start_splits_a_shared_table(tmp_path):

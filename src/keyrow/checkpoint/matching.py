@@ -46,7 +46,9 @@ class Matcher:
 
     def clash(self, kind: str, own: str, saved: list[str]) -> InvalidValueError:
         shared = self._job.aliases.of(own)
-        unwanted = [n for n in self.saved_aliases.of(saved[-1]) if self._renamed(n) in shared]
+        kept = max(saved, key=lambda name: self._renamed(name) != name)  # the one asked for, if any
+        others = [alias for name in saved if name != kept for alias in self.saved_aliases.of(name)]
+        unwanted = [name for name in others if self._renamed(name) in shared]
         return InvalidValueError(
             f"the saved {kind}s {listed(saved)} match one {kind} of the model, {own!r}, which can "
             "take only one of them. Leave the others out, as with "
@@ -65,10 +67,10 @@ class Matcher:
             orders = [[_source_name(p, f) for f in features] for p in self._job.aliases.of(path)]
             messages += [
                 f"the pooled features of {path or 'the model'} were saved in the order "
-                f"{listed(before, 32)}, and now are {listed(features, 32)}. Each keeps its rows, "
-                "but the layers that read concat() get their inputs in other columns than they "
-                "were trained on. Put the features back in order, or start those layers afresh "
-                "with keyrow.warm_start(..., skip=[...])."
+                f"{listed(before, 32)}, and now{', after rename,' * bool(self._rename)} are "
+                f"{listed(features, 32)}. Each keeps its rows, but the layers that read concat() "
+                "get their inputs in other columns than they were trained on. Put the features "
+                "back in order, unless keyrow.warm_start(..., skip=[...]) starts those layers anew."
                 for before, saved in saved_orders
                 if any(_is_reordered(own, saved) for own in orders)
             ]
