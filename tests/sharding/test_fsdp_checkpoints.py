@@ -152,8 +152,7 @@ def resume_with_activation_checkpointing(folder):
 def test_activation_checkpointing(tmp_path):
     resumed = ranks.run(2, resume_with_activation_checkpointing, tmp_path)
     jobs.assert_weights(resumed, jobs.reference(4)[1])
-    kr.load(tmp_path, model := jobs.Model())
-    jobs.assert_weights([jobs.weights_of(model)], jobs.reference(2)[1])
+    jobs.assert_weights([second_half(tmp_path, None)], jobs.reference(4)[1])
 
 
 def fail_on_rank_1(*_):

@@ -13,6 +13,7 @@ from keyrow.checkpoint.reading import Checkpoint
 from keyrow.errors import InvalidTypeError
 from keyrow.optim.base import TableOptimizer
 from keyrow.tables.state import TableState
+from keyrow.torch_private import CHECKPOINTED
 
 _SAME_STATE = ["Adam", "AdamW"]
 # Torch's optimizers make the state for these only in a parameter's first step.
@@ -130,7 +131,7 @@ def _entries(description: Mapping[str, Any], state_dict: Any) -> Iterator[tuple[
 
 def _key_of(name: str) -> str:
     """A parameter's key in a `state_dict`, which lacks what activation checkpointing adds."""
-    return name.replace("_checkpoint_wrapped_module.", "")
+    return name.replace(CHECKPOINTED, "")
 
 
 def _can_take(own: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
