@@ -51,6 +51,17 @@ def test_click_through_on_two_ranks_resumes_on_one(tmp_path):
     assert 0.65 < last_number(first) < last_number(second)
 
 
+def test_lightning_module_on_two_ranks_resumes_on_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", str(free_port()))
+    first, second = (
+        run("lightning_module.py", "--checkpoints", tmp_path, *options).splitlines()[-1]
+        for options in (("--devices", 2), ("--epochs", 2))
+    )
+    assert (first.split(":")[0], second.split(":")[0]) == ("Epoch 1", "Epoch 2")
+    assert last_number(second) < last_number(first) < 0.1  # half the rows would give about 0.5
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_lightning_trains_and_resumes_like_a_plain_loop(tmp_path):
     lightning = pytest.importorskip("lightning")

@@ -46,9 +46,11 @@ class Hooks:
         vars(self._strategy)["keyrow_hooks"] = self
         validation = trainer.fit_loop.epoch_loop.val_loop
         for owner, name in (*((self._strategy, name) for name in _WRAPPED), (validation, "run")):
-            setattr(owner, name, partial(self._call, name, getattr(owner, name)))
+            setattr(owner, name, partial(self._call, owner, name, vars(owner).get(name)))
 
-    def _call(self, name: str, plain: Plain, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, owner: Any, name: str, own: Plain | None, /, *args: Any, **kwargs: Any) -> Any:
+        # Looked up only now, since a trainer that kept these methods could not be pickled.
+        plain = own or partial(getattr(type(owner), name), owner)
         if self._trainer.lightning_module is self.model:
             return getattr(self, name)(plain, *args, **kwargs)
         # The trainer has gone on to a module that is not keyrow's.

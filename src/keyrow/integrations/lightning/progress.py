@@ -8,6 +8,7 @@ epochs, so a checkpoint is put into one of those two forms when it is loaded.
 from typing import Any, NamedTuple
 
 _EPOCHS, _BATCHES = "epoch_progress", "epoch_loop.batch_progress"
+_OPTIMIZATION = "epoch_loop.automatic_optimization.optim_progress"
 _VALIDATION = "epoch_loop.val_loop.batch_progress"
 
 
@@ -30,7 +31,7 @@ def place_in(loop: dict[str, Any], batches_a_step: int, has_stepped: bool) -> Pl
     return Place(epochs["started"] - 1, batch, max(batches["started"] - batch, 0))
 
 
-def move_to(loop: dict[str, Any], place: Place) -> None:
+def move_to(loop: dict[str, Any], place: Place, is_automatic: bool) -> None:
     """Set the counters to what they are when the batch before `place` is over and done with."""
     batches = loop[_BATCHES]
     total = batches["total"]["processed"]
@@ -41,11 +42,14 @@ def move_to(loop: dict[str, Any], place: Place) -> None:
     begun = place.epoch + bool(place.batch)
     epochs = _all_at(place.epoch) | {"ready": begun, "started": begun}
     loop[_EPOCHS] = {"total": epochs, "current": dict(epochs)}
+    # The step under which loggers file their values, which lags while a batch's hooks run.
+    steps = loop[_OPTIMIZATION]["optimizer"]["step"]["total"]["completed"]
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = steps if is_automatic else total
 
 
-def take_loader_states(loop: dict[str, Any]) -> list[Any]:
+def drop_loader_states(loop: dict[str, Any]) -> None:
     """Remove what Lightning has saved of the loaders that have a `state_dict`."""
-    return loop["state_dict"].pop("combined_loader", [])
+    loop["state_dict"].pop("combined_loader", None)
 
 
 def _counters(total: int, current: int) -> dict[str, Any]:

@@ -65,7 +65,7 @@ class Resuming(Callback):
             for dataloader, epoch in (self._first_epochs or () if place.batch else ())
         ]
         if all(isinstance(each, Loader) for each in _dataloaders(trainer) if _has_state(each)):
-            progress.take_loader_states(loop)
+            progress.drop_loader_states(loop)  # they may be ahead of `place`
         random = (self._after_step if place.repeated else None) or self._before_validation
         return {
             "version": states.VERSION,
@@ -82,7 +82,8 @@ class Resuming(Callback):
         place = Place(*(record[name] for name in Place._fields))
         # Where other loaders go on within an epoch is between them and Lightning.
         if record["loaders"] or place.repeated or not place.batch:
-            progress.move_to(checkpoint["loops"]["fit_loop"], place)
+            is_automatic = trainer.lightning_module.automatic_optimization
+            progress.move_to(checkpoint["loops"]["fit_loop"], place, is_automatic)
         self._place, self._loader_states = place, list(record["loaders"])
         self._first_epochs, self._random = None, None
         if trainer.global_rank < len(record["random"]):
