@@ -1,7 +1,9 @@
 import copy
+import os
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import lightning
 import pytest
@@ -29,6 +31,13 @@ from tests.integrations.lightning_jobs import (
 )
 
 pytestmark = QUIET
+
+
+@pytest.fixture(autouse=True)
+def _keep_the_environment():
+    """Launchers set LOCAL_RANK, with which a later script would wait for ranks that never come."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def clipping(algorithm):
