@@ -79,8 +79,9 @@ def test_one_process_loads_all_rows_from_a_moved_pair(saved, tmp_path):
 
 
 def test_the_folder_is_a_checkpoint_of_keyrows(saved, tmp_path):
-    kr.load(tmp_path / "a.ckpt.keyrow", model := Model())
-    assert weights(model) == saved["a"]
+    for load in kr.load, kr.warm_start:
+        load(tmp_path / "a.ckpt.keyrow", model := Model())
+        assert weights(model) == saved["a"]
 
 
 def load_on_one_rank(path):

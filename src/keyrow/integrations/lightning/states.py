@@ -13,7 +13,7 @@ from torch import nn
 from keyrow import signals
 from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.restoring import restore
-from keyrow.errors import FormatError, InvalidValueError, UsageError
+from keyrow.errors import FormatError, UsageError
 from keyrow.integrations.lightning import folders
 from keyrow.sharding.rank_group import RankGroup
 from keyrow.tables import snapshot
@@ -86,7 +86,8 @@ def load(
     if strict and (keys.missing_keys or keys.unexpected_keys):
         raise UsageError(
             f"the checkpoint does not fit the module. It lacks {keys.missing_keys}, and the module "
-            f"lacks {keys.unexpected_keys}. For a model that has changed, pass strict=False."
+            f"lacks {keys.unexpected_keys}. For a model that has changed, pass strict=False, or "
+            "give the folder beside the file to keyrow.warm_start."
         )
     with signals.deferred():
         for restoration in read.values():
@@ -148,10 +149,7 @@ def _read_folder(
                 if (table := job.tables.get(name)) is None:
                     unused.extend([] if job.holds_read_only_source(name) else [name])
                 elif table in wanted:
-                    try:
-                        read[table], _ = restore(table, saved.parts(name), True)
-                    except (InvalidValueError, FormatError) as error:
-                        raise type(error)(f"cannot load the table {name!r}: {error}") from None
+                    read[table] = restore(table, saved, name, None)
 
     job.meet("load")
     (RankGroup.holding(job.tables.values()) or RankGroup()).agree(work)
