@@ -120,7 +120,9 @@ class Vectors(Mapping[str, Any]):
 
     def _versions_now(self) -> tuple[int, list[int]]:
         assert self._joined is not None
-        return version_of(self._joined), list(map(version_of, self._parts()))
+        # `detach_` changes a tensor but not its version.
+        parts = [version_of(part) if part.requires_grad else -1 for part in self._parts()]
+        return version_of(self._joined), parts
 
     def _changes(self) -> tuple[bool, bool]:
         """Whether the matrix was changed in place, and whether a part was."""

@@ -96,3 +96,23 @@ def test_every_scheduler_of_torch_resumes(tmp_path, name):
         return kind(optimizer, *SCHEDULERS.get(name, []))
 
     assert_resumes(tmp_path, lambda p: torch.optim.SGD(p, 0.1, momentum=0.9), make)
+
+
+class Keyed(torch.optim.SGD):
+    """Its `state_dict` has a form of its own, as those of TorchRec have."""
+
+    def state_dict(self):
+        return {"state": {"weight": dict(*self.state.values())}}
+
+    def load_state_dict(self, saved):
+        self.state[self.param_groups[0]["params"][0]] = saved["state"]["weight"]
+
+
+def test_an_optimizer_with_a_form_of_its_own_loads(tmp_path):
+    layers = [torch.nn.Linear(2, 1, bias=False) for _ in range(2)]
+    old, new = (Keyed(layer.parameters(), momentum=0.9) for layer in layers)
+    layers[0](torch.ones(2)).backward()
+    old.step()
+    kr.save(tmp_path, layers[0], optimizers=[old])
+    kr.load(tmp_path, layers[1], optimizers=[new])
+    assert new.state[layers[1].weight]["momentum_buffer"].tolist() == [[1, 1]]

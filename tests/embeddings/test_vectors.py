@@ -27,6 +27,7 @@ CHANGES = {
     "relu_": torch.relu_,
     "+=": lambda x: x.__iadd__(1),
     "*= parameter": lambda x: x.mul_(torch.full((), 2.0, requires_grad=True)),
+    "detach_": torch.Tensor.detach_,
     "set": lambda x: x.__setitem__(0, 0.5),
 }
 
@@ -51,14 +52,19 @@ def score(tensor):
 def in_place_model(out, concat, changes):
     for name, change in changes.items():
         CHANGES[change](out[name])
-    return score(out["user"]) + 2 * score(out["item"]) + 3 * score(concat())
+    return (
+        torch.zeros((), requires_grad=True)
+        + score(out["user"])
+        + 2 * score(out["item"])
+        + 3 * score(concat())
+    )
 
 
 def expected_rows(changes):
     weight = ROWS.clone().requires_grad_()
     plain = {name: weight[BATCH[name]] for name in ("user", "item")}
     in_place_model(plain, lambda: torch.cat([*plain.values()], 1), changes).backward()
-    return ROWS - weight.grad
+    return ROWS if weight.grad is None else ROWS - weight.grad
 
 
 @given(

@@ -11,7 +11,7 @@ from keyrow.checkpoint.names import listed
 from keyrow.checkpoint.optimizer_twins import is_by_position, is_of_class
 from keyrow.checkpoint.reading import Checkpoint
 from keyrow.errors import InvalidTypeError
-from keyrow.optim.base import TableOptimizer
+from keyrow.optim.base import TableOptimizer, columns_of
 from keyrow.tables.state import TableState
 from keyrow.torch_private import CHECKPOINTED
 
@@ -112,11 +112,8 @@ class Carrier:
 
     def _columns_used_in(self, table: TableState) -> Iterator[tuple[Optimizer, set[str]]]:
         for optimizer in map(_innermost, self._job.optimizers):
-            if isinstance(optimizer, TableOptimizer):
-                for group in optimizer.param_groups:
-                    if any(anchor is table.anchor for anchor in group["params"]):
-                        names = optimizer._state_names(group)  # noqa: SLF001
-                        yield optimizer, set(filter(None, names))
+            if isinstance(optimizer, TableOptimizer) and table in (used := columns_of(optimizer)):
+                yield optimizer, used[table]
 
     def _lose(self, optimizer: Optimizer, name: str) -> None:
         self._lost.setdefault(type(optimizer).__name__, []).append(name)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from keyrow.checkpoint.job import TrainingJob
+from keyrow.checkpoint.optimizer_twins import is_by_position
 from keyrow.errors import UsageError
 from keyrow.sharding import dtensors
 from keyrow.torch_private import CHECKPOINTED, pytree
@@ -25,6 +26,9 @@ def load(
     """Torch garbles strings in the state, and casts its tensors to their parameter's dtype."""
     for name in "state", "param_groups":  # loading replaces these, and leaves the old ones be
         undo.callback(setattr, optimizer, name, getattr(optimizer, name))
+    if not is_by_position(saved):
+        optimizer.load_state_dict(saved)
+        return
     states = dict(saved["state"])
     for parameter, number in _numbered(optimizer, saved):
         if isinstance(parameter, dtensors.kind()) and number in states:

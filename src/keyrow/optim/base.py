@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from operator import methodcaller
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -162,6 +163,10 @@ class TableOptimizer(KeyrowOptimizer):
         """The numbers that the rule takes, for a table that has made `steps` steps."""
         raise NotImplementedError
 
+    def _columns(self) -> dict[TableState, set[str]]:
+        groups = zip(self.param_groups, self._grouped_states, strict=True)
+        return {t: set(filter(None, self._state_names(g))) for g, own in groups for t in own}
+
     def _claim_tables(self) -> None:
         self._grouped_states = [list(tables_in(group)) for group in self._tables]
         self._states = [table for group in self._grouped_states for table in group]
@@ -170,6 +175,9 @@ class TableOptimizer(KeyrowOptimizer):
         for group in self.param_groups:
             group["params"] = Anchors(group["params"])
 
+
+# The names of the columns of state that an optimizer keeps in each of its tables.
+columns_of = methodcaller("_columns")
 
 _SETTINGS = {
     *("momentum", "dampening", "nesterov", "lr_decay", "initial_accumulator_value"),

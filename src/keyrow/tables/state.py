@@ -123,6 +123,7 @@ class TableState:
         return rows, send(torch.from_numpy(found), rows.device)
 
     def write(self, ids: np.ndarray, rows: Tensor) -> None:
+        assert rows.shape == (len(ids), self.dim), "the kernels check no bounds"
         self.refuse_change_if_shared()
         if self.distribution.is_sharded and not self.distribution.owns(ids).all():
             raise InvalidValueError(
