@@ -52,12 +52,8 @@ def score(tensor):
 def in_place_model(out, concat, changes):
     for name, change in changes.items():
         CHANGES[change](out[name])
-    return (
-        torch.zeros((), requires_grad=True)
-        + score(out["user"])
-        + 2 * score(out["item"])
-        + 3 * score(concat())
-    )
+    bias = torch.ones(1, requires_grad=True)  # for when every feature is detached
+    return score(bias) + score(out["user"]) + 2 * score(out["item"]) + 3 * score(concat())
 
 
 def expected_rows(changes):

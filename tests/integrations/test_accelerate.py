@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 
 import keyrow as kr
 from tests import ranks
@@ -130,3 +131,23 @@ def test_batches_and_vectors_are_sent_to_a_device():
     vectors = Model().emb(batch)
     assert send_to_device(vectors, "meta").concat().is_meta
     assert_near(send_to_device(vectors, "cpu").concat(), vectors.concat())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("names", [["tags"], ["tags", "user"]])
+def test_a_prepared_loader_gives_every_bag(new_accelerator, names, workers):
+    loader = kr.Loader(DATA, columns={name: COLUMNS[name] for name in names}, batch_size=5)
+    wrapper = DataLoader(loader, batch_size=None, num_workers=workers)
+    batches = list(new_accelerator().prepare(wrapper))
+    for name in names:
+        assert [value for batch in batches for value in batch[name].tolist()] == DATA[name]
+
+
+def test_a_prepared_loader_knows_its_position_only_between_epochs(new_accelerator):
+    loader = kr.Loader(DATA, columns=COLUMNS, batch_size=12)
+    batches = iter(new_accelerator().prepare(DataLoader(loader, batch_size=None)))
+    next(batches)
+    with pytest.raises(kr.KeyrowError, match="a batch ahead"):
+        loader.state_dict()
+    next(batches)
+    assert (loader.state_dict()["epoch"], loader.state_dict()["batch"]) == (1, 0)

@@ -13,13 +13,14 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from keyrow import arguments
 from keyrow.data import windows
+from keyrow.data.accelerate import refuse_dealing_twice
 from keyrow.data.background import ahead
 from keyrow.data.columns import ColumnType, FloatList, Id, IdList, Schema
 from keyrow.data.dataset import Dataset
 from keyrow.data.delivery import Batch, Delivery, delivery_to
 from keyrow.data.files import Csv
 from keyrow.data.joins import BaseJoin, Join, JoinFile, UnmatchedError
-from keyrow.data.passes import Pass, Prepared, refuse_dealing_twice
+from keyrow.data.passes import Pass, Prepared
 from keyrow.data.plan import Dealing, GroupPlan, RowPlan
 from keyrow.data.position import Position
 from keyrow.data.rows import Rows, count

@@ -1,22 +1,19 @@
 """One pass over a loader, which hands out each of its batches once, whatever interrupts it."""
 
-import inspect
 import os
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from keyrow import signals
+from keyrow.data import accelerate
 from keyrow.data.delivery import Batch, Delivery
 from keyrow.data.position import Position
 from keyrow.errors import UsageError
 
 # Batches that are ready to be handed over, each with whether it is the last of its epoch.
 Prepared = Generator[tuple[Any, bool], None, None]
-
-_ACCELERATES_DEALERS = ("DataLoaderDispatcher.", "DataLoaderShard.", "IterableDatasetShard.")
 
 
 class Pass(Iterator[Batch]):
@@ -36,6 +33,7 @@ class Pass(Iterator[Batch]):
         self._prepared: Prepared | None = None
         self._handed_out, self._process, self._is_over = 0, 0, False
         self._busy_in: int | None = None
+        self._is_for_accelerate = False
 
     def __next__(self) -> Batch:
         if self._is_over:
@@ -56,6 +54,8 @@ class Pass(Iterator[Batch]):
         try:
             ready, is_last = next(prepared)
             batch = self._delivery.hand_over(ready)
+            if self._is_for_accelerate:
+                batch = accelerate.with_a_tensor_first(batch)
         except StopIteration:
             self._end()
             raise
@@ -79,6 +79,7 @@ class Pass(Iterator[Batch]):
             if self._token is None:
                 self._token = self._position.begin_pass(get_worker_info())
                 self._beginning = self._position.epoch, self._position.taken
+                self._is_for_accelerate = self._position.is_read_ahead = accelerate.is_prepared()
         self._process = os.getpid()
         return self._prepare(*self._beginning, self._handed_out)
 
@@ -87,17 +88,3 @@ class Pass(Iterator[Batch]):
             self._is_over = True
             if self._position.current_pass is self._token:
                 self._position.move_to(self._position.epoch + 1, 0)
-
-
-def refuse_dealing_twice() -> None:
-    """Accelerate would deal a rank's share out to all ranks, and only the call stack tells."""
-    is_one_of_several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    frame = inspect.currentframe() if is_one_of_several else None
-    while frame := frame and frame.f_back:
-        is_accelerate = frame.f_globals.get("__name__") == "accelerate.data_loader"
-        if is_accelerate and frame.f_code.co_qualname.startswith(_ACCELERATES_DEALERS):
-            raise UsageError(
-                "a keyrow.Loader already deals its rows to the ranks, and Accelerate's prepare() "
-                "would deal this rank's share again, so that most rows never came. Leave the "
-                "loader out of prepare(), and give it device=accelerator.device."
-            )

@@ -11,6 +11,9 @@ from keyrow.errors import UsageError
 class Position:
     """A pass that is left early still ends its epoch, once the next pass begins."""
 
+    # Whether the running pass hands its batches to a wrapper that keeps one back.
+    is_read_ahead = False
+
     def __init__(self) -> None:
         # DataLoader workers change only their own copies, so they count their passes here: a tag
         # of the latest pass in the high half, and the number of passes in the low half.
@@ -25,7 +28,7 @@ class Position:
         with signals.deferred():
             self.epoch, self.taken = epoch, taken
             self.current_pass: object | None = None
-            self.exhausted = False
+            self.exhausted = self.is_read_ahead = False
             if not self._in_worker:
                 self._worker_passes.zero_()
 
@@ -58,6 +61,11 @@ class Position:
             raise UsageError(
                 "DataLoader workers hand out this loader's batches, so it does not know its "
                 "position; iterate over it directly, or call set_epoch() between epochs"
+            )
+        if self.is_read_ahead:
+            raise UsageError(
+                "Accelerate reads this loader a batch ahead, so within an epoch it does not know "
+                "its position; leave it out of prepare(), or save between epochs"
             )
         return (self.epoch + 1, 0) if self.exhausted else (self.epoch, self.taken)
 
