@@ -72,8 +72,8 @@ class Vectors(Mapping[str, Any]):
         if self._joined is None or (self._versions and torch.compiler.is_compiling()):
             if not self._pooled:
                 raise UsageError(
-                    "there is nothing to concatenate: no feature has the shape (B, D), as those "
-                    'with pool="tile" or None do not'
+                    "there is nothing to concatenate: no feature has the shape (B, D). "
+                    'Those whose pool is "tile" or None never do.'
                 )
             return torch.cat(self._parts(), dim=-1)
         if self._versions and ((has_new_part := self._changes()[1]) or not self._is_matrix_in_use):
