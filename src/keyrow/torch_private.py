@@ -129,7 +129,7 @@ def state_dict_helper_call() -> tuple[str, dict[str, Any]] | None:
 
 def is_first_look_of_helper() -> bool:
     """Whether the caller was called by the walk over the model with which those helpers start."""
-    if sys._getframe(2).f_globals.get("__name__") != _HELPERS:
+    if not _may_helper_run() or sys._getframe(2).f_globals.get("__name__") != _HELPERS:
         return False
     return any(frame.f_code.co_name == "_verify_options" for frame in _helper_frames())
 
@@ -147,8 +147,13 @@ def make_up_state(optimizer: torch.optim.Optimizer) -> None:
     sys.modules[_HELPERS]._init_optim_state(optimizer)
 
 
+def _may_helper_run() -> bool:
+    """A look at the stack would break a graph of `torch.compile`."""
+    return not torch.compiler.is_compiling() and _HELPERS in sys.modules
+
+
 def _helper_frames() -> Iterator[FrameType]:
-    frame = sys._getframe() if _HELPERS in sys.modules else None
+    frame = sys._getframe() if _may_helper_run() else None
     while frame:
         if frame.f_globals.get("__name__") == _HELPERS:
             yield frame

@@ -191,3 +191,15 @@ def set_a_whole_state(state, is_sharded):
 def test_rank_0_may_broadcast_dense_weights_but_no_rows(is_sharded, rows):
     trained(model := new_model())
     assert ranks.run(2, set_a_whole_state, model.state_dict(), is_sharded) == [rows] * 2
+
+
+def test_watching_for_the_helpers_breaks_no_graph():
+    model = new_model()
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def walk(x):
+        model.eval()
+        return x + len(list(model[0].children()))
+
+    assert walk(torch.ones(1)) == 1
+    assert not model[0].training
