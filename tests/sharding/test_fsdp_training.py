@@ -1,5 +1,6 @@
 """With FSDP2 on the dense layers, training and clipping equal plain PyTorch in one process."""
 
+import importlib
 import math
 import subprocess
 import sys
@@ -132,3 +133,22 @@ def test_a_program_without_fsdp_does_not_import_it():
         print(sorted(slow & sys.modules.keys()))
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_a_program_without_fsdp_needs_none_of_its_names(tmp_path, monkeypatch):
+    gone = {
+        "torch.distributed.fsdp": ["FSDPModule", "FullyShardedDataParallel", "ShardingStrategy"],
+        "torch.distributed.tensor": ["DTensor", "Replicate", "distribute_tensor"],
+        "torch.distributed._composable_state": ["_module_state_mapping"],
+        "torch.distributed.checkpoint.state_dict": ["_get_fqns", "_init_optim_state"],
+    }
+    for module in list(map(importlib.import_module, gone)):  # first, since they import each other
+        for name in gone[module.__name__]:
+            monkeypatch.delattr(module, name)
+    job = jobs.new_job(None, SGD)
+    norms = jobs.train(job, range(STEPS), clipper(kr.optim, 2))
+    kr.save(tmp_path, job.model.eval(), optimizers=job.optimizer)
+    job = jobs.new_job(None, SGD)
+    kr.load(tmp_path, job.model, optimizers=job.optimizer)
+    monkeypatch.undo()
+    assert_like_one_process([(norms, jobs.weights_of(job.model))], 2)

@@ -28,11 +28,11 @@ def reshard(modules: Sequence[nn.Module]) -> None:
     A forward without a backward leaves them with whole copies, which have no gradients and which no
     optimizer knows. FSDP1 is refused, since its shards pass for whole tensors.
     """
-    if not (fsdp := sys.modules.get(_FSDP)):
-        return
-    kinds = fsdp.FSDPModule, fsdp.FullyShardedDataParallel
+    fsdp: Any = sys.modules.get(_FSDP)
+    # Any optimizer imports that package, so a class that leaves it must not matter to other users.
+    kinds: Any = getattr(fsdp, "FSDPModule", ()), getattr(fsdp, "FullyShardedDataParallel", ())
     for module in [module for module in modules if isinstance(module, kinds)]:
-        if isinstance(module, fsdp.FSDPModule):
+        if isinstance(module, kinds[0]):
             module.reshard()
         elif module.sharding_strategy != fsdp.ShardingStrategy.NO_SHARD:
             raise UsageError(
