@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import profiler
 from torch.autograd.graph import get_gradient_edge
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 
 pytree = _pytree
@@ -20,6 +19,7 @@ LIBRARY_PATH = torch._C.__file__
 # Activation checkpointing adds this to a parameter's name, but not to its key in a `state_dict`.
 CHECKPOINTED = "_checkpoint_wrapped_module."
 _HELPERS = "torch.distributed.checkpoint.state_dict"
+_optimizers = sys.modules[torch.optim.Optimizer.__module__]
 
 submodules_of = attrgetter("_modules")
 buffers_of = attrgetter("_buffers")
@@ -88,9 +88,12 @@ def will_accumulate(parameter: nn.Parameter) -> bool:
 
 def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook or the profiler wants to see the optimizer's steps."""
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    everyones = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-    return bool(own or everyones or profiler._is_profiler_enabled)
+    try:
+        own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        shared = _optimizers._global_optimizer_pre_hooks or _optimizers._global_optimizer_post_hooks
+        return bool(own or shared or profiler._is_profiler_enabled)
+    except AttributeError:  # asking only saves time, and torch's own way is always right
+        return True
 
 
 def timeout_of(group: Any, device_type: str) -> Any:

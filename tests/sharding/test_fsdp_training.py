@@ -152,3 +152,13 @@ def test_a_program_without_fsdp_needs_none_of_its_names(tmp_path, monkeypatch):
     kr.load(tmp_path, job.model, optimizers=job.optimizer)
     monkeypatch.undo()
     assert_like_one_process([(norms, jobs.weights_of(job.model))], 2)
+
+
+def test_an_import_and_a_step_outlive_the_names_of_torchs_step_hooks():
+    script = """if True:
+        import sys, torch
+        del sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+        from keyrow.torch_private import is_step_observed
+        print(is_step_observed(torch.optim.SGD([torch.ones(1)])))
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"
