@@ -261,3 +261,17 @@ def use_fsdp1(folder):
 
 def test_fsdp1_is_refused(tmp_path):
     ranks.run(2, use_fsdp1, tmp_path)
+
+
+def save_in_inference_mode(folder):
+    jobs.train(job := jobs.new_job("root"), range(2))
+    with torch.inference_mode():
+        save(folder, job, extra={"loss": torch.ones(1)})
+    jobs.train(job, range(2, 4))
+    return jobs.weights_of(job.model)
+
+
+def test_a_validation_loop_may_save_in_inference_mode(tmp_path):
+    expected = jobs.reference(4)[1]
+    jobs.assert_weights(ranks.run(2, save_in_inference_mode, tmp_path), expected)
+    jobs.assert_weights([second_half(tmp_path, None)], expected)

@@ -14,6 +14,7 @@ from keyrow.sharding import dtensors
 from keyrow.sharding.rank_group import RankGroup
 
 
+@torch.inference_mode(False)  # in which a DTensor cannot be detached
 def shared_tensors(job: TrainingJob, describe: Callable[[], dict[str, Any]]) -> dict[str, Tensor]:
     """On rank 0, the dense state and the trees that `describe` gives, flattened. It is collective.
 
