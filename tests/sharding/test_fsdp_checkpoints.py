@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -275,3 +276,44 @@ def test_a_validation_loop_may_save_in_inference_mode(tmp_path):
     expected = jobs.reference(4)[1]
     jobs.assert_weights(ranks.run(2, save_in_inference_mode, tmp_path), expected)
     jobs.assert_weights([second_half(tmp_path, None)], expected)
+
+
+def warm_started(folder, layout):
+    """The last layer is wider, a layer is renamed, and one is skipped after a step of its own."""
+    model = jobs.Model()
+    model.head[2] = nn.Linear(5, 2)
+    model.head.insert(0, nn.Identity())
+    model = kr.shard(model)
+    job = jobs.job_of(jobs.spread(model, layout) if layout else model)
+    jobs.train(job, [7])
+    with torch.no_grad():
+        jobs.loss_of(model, 9)
+    report = kr.warm_start(
+        folder,
+        model,
+        optimizers=job.optimizer,
+        rename={"head.0": "head.1", "head.2": "head.3"},
+        skip=["emb.transform_item.bias"],
+    )
+    assert report.missing == ["emb.transform_item.bias", "head.3.bias", "head.3.weight"]
+    jobs.train(job, range(2, 4))
+    return jobs.weights_of(model)
+
+
+@pytest.mark.parametrize(("size", "layout"), [(2, "root"), (4, "layers"), (4, "hsdp")])
+def test_a_warm_start_equals_that_of_one_process(tmp_path, size, layout):
+    ranks.run(2, first_half, tmp_path, "nested")
+    expected = warm_started(tmp_path, None)
+    jobs.assert_weights(ranks.run(size, warm_started, tmp_path, layout), expected)
+
+
+def warm_second_half(folder):
+    job = jobs.new_job("nested")
+    kr.warm_start(folder, job.model, optimizers=job.optimizer)
+    jobs.train(job, range(2, 4))
+    return jobs.weights_of(job.model)
+
+
+def test_a_warm_start_of_the_same_model_goes_on_like_plain_torch(tmp_path):
+    ranks.run(4, first_half, tmp_path, "root")
+    jobs.assert_weights(ranks.run(2, warm_second_half, tmp_path), jobs.reference(4)[1])
