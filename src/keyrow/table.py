@@ -230,7 +230,7 @@ class Table(nn.Module):
         own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
         if not state_dicts.holds_a_table(own):
             missing_keys.append(prefix + state_dicts.HEADER)
-            unexpected_keys.extend(prefix + key for key in own)
+            unexpected_keys.extend(prefix + key for key in own if key != ANCHOR)
             return
         try:
             state_dicts.load(self._table_state, own)

@@ -203,3 +203,19 @@ def test_watching_for_the_helpers_breaks_no_graph():
 
     assert walk(torch.ones(1)) == 1
     assert not model[0].training
+
+
+def test_dense_state_alone_does_not_bring_up_the_tables_anchor():
+    _, dense = trained(
+        model := new_model(), lambda parameters, lr: torch.optim.Adam([*parameters][1:], lr)
+    )
+    weights, moments = helpers.get_state_dict(model, dense)
+    outcome = helpers.set_state_dict(
+        model,
+        dense,
+        model_state_dict={name: weights[name] for name in ("1.weight", "1.bias")},
+        optim_state_dict=moments,
+        options=Options(**FULL, strict=False),
+    )
+    assert outcome == (["0.header"], [])
+    assert list(moments["state"]) == ["1.weight", "1.bias"]

@@ -87,7 +87,8 @@ def prepare(module: nn.Module, table: TableState) -> None:
         _leave_anchors_stateless(model, optimizer)
     # Torch demands a state for every parameter that a dense optimizer was given.
     states = arguments.get("optim_state_dict", {}).get("state", {})
-    if any(isinstance(key, str) for key in states):
+    held = (p for each in optimizers for group in each.param_groups for p in group["params"])
+    if any(isinstance(key, str) for key in states) and any(p is table.anchor for p in held):
         states.setdefault(plain + ANCHOR, {})
 
 
