@@ -162,3 +162,19 @@ def test_an_import_and_a_step_outlive_the_names_of_torchs_step_hooks():
         print(is_step_observed(torch.optim.SGD([torch.ones(1)])))
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"
+
+
+def step_with_a_shared_table():
+    table = kr.Table(1, init=0)
+    towers = kr.shard(nn.ModuleList(nn.Sequential(table, nn.PReLU(init=1)) for _ in range(2)))
+    for tower in towers:
+        fully_shard(tower, mesh=jobs.mesh_of(2), ignored_params=set(table.parameters()))
+    optimizer = kr.optim.SGD(towers, lr=1)
+    sum(tower(torch.tensor([5])).sum() for tower in towers).backward()
+    optimizer.step()
+    return jobs.contents(table)
+
+
+def test_two_units_may_share_a_table_that_they_ignore():
+    first, second = ranks.run(2, step_with_a_shared_table)
+    assert first | second == {5: [-2]}

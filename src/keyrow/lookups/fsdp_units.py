@@ -1,7 +1,7 @@
-"""Let FSDP2 train a transform whose results reach it only inside `Vectors` or a `Ragged`.
+"""Let FSDP2 train a transform whose unit gives `Vectors`.
 
-FSDP2 learns of a backward from the tensors that it finds in a unit's output, and it does not look
-into those. The transform's gradients would then never reach its optimizer.
+FSDP2 learns of a backward from hooks on the tensors in a unit's output, which are the features. The
+gradient of `concat()` passes them by, so the transform's would never reach its optimizer.
 """
 
 import weakref
