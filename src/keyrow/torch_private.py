@@ -41,6 +41,11 @@ def version_of(tensor: Tensor) -> int:
         return 0
 
 
+def hook_count(tensor: Tensor) -> int:
+    """How many hooks wait for a tensor's gradient."""
+    return len(getattr(tensor, "_backward_hooks", None) or ())
+
+
 def is_memory_shared(tensor: Tensor) -> bool:
     """Whether any other tensor lies in the same storage, apart from a view's own base."""
     storage = tensor.untyped_storage()  # which counts too
@@ -109,17 +114,6 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
 def is_flattened_by_fsdp(module: nn.Module) -> bool:
     """Whether FSDP1 takes this module's parameters away, and leaves views of a flat one."""
     return vars(module).get("_fsdp_use_orig_params") is False
-
-
-def fsdp_units() -> list[nn.Module]:
-    """The modules that were given to `fully_shard`, inner ones first."""
-    states = sys.modules["torch.distributed._composable_state"]._module_state_mapping
-    return [module for module in states if hasattr(module, "_get_fsdp_state")]
-
-
-def start_fsdp_backward_at(tensor: Tensor, unit: Any) -> None:
-    """Do what FSDP2 does for each tensor that it finds in a unit's output."""
-    tensor.register_hook(unit._get_fsdp_state()._pre_backward)
 
 
 def state_dict_helper_call() -> tuple[str, dict[str, Any]] | None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from keyrow.errors import InvalidTypeError, MissingKeyError, UsageError
-from keyrow.torch_private import pytree, version_of
+from keyrow.torch_private import hook_count, pytree, version_of
 
 
 # DDP and FSDP look for tensors only in the built-in containers and in dataclasses.
@@ -120,8 +120,9 @@ class Vectors(Mapping[str, Any]):
 
     def _versions_now(self) -> tuple[int, list[int]]:
         assert self._joined is not None
-        # `detach_` changes a tensor but not its version.
-        parts = [version_of(part) if part.requires_grad else -1 for part in self._parts()]
+        # `detach_` changes a tensor but not its version. So does a hook, such as that by which
+        # FSDP2 learns of a backward, and the matrix's gradient must not pass it by.
+        parts = [version_of(p) + hook_count(p) if p.requires_grad else -1 for p in self._parts()]
         return version_of(self._joined), parts
 
     def _changes(self) -> tuple[bool, bool]:

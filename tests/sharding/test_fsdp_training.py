@@ -178,3 +178,29 @@ def step_with_a_shared_table():
 def test_two_units_may_share_a_table_that_they_ignore():
     first, second = ranks.run(2, step_with_a_shared_table)
     assert first | second == {5: [-2]}
+
+
+class Weighing(nn.Module):
+    def __init__(self, peeks):
+        super().__init__()
+        self.weight, self.peeks = nn.Parameter(torch.ones(2)), peeks
+        self.emb = kr.Embeddings({"a": kr.Feature(table := kr.Table(1))})
+        table.write(torch.arange(2), torch.tensor([[3.0], [4.0]]))
+        table.requires_grad_(False)
+
+    def forward(self):
+        vectors = self.emb({"a": kr.Ragged(torch.arange(2), torch.arange(3), self.weight * 1)})
+        if self.peeks:
+            vectors.concat()
+        return vectors
+
+
+def gradient_of_weights(peeks):
+    weight = (model := fully_shard(kr.shard(Weighing(peeks)), mesh=jobs.mesh_of(2))).weight
+    model().concat().sum().backward()
+    return weight.grad.full_tensor().tolist()
+
+
+@pytest.mark.parametrize("peeks", [False, True])
+def test_a_unit_that_gives_vectors_learns_of_the_backward_of_concat(peeks):
+    assert ranks.run(2, gradient_of_weights, peeks) == [[3, 4]] * 2

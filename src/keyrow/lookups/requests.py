@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from keyrow.devices import send
 from keyrow.errors import InvalidValueError
 from keyrow.lookups.autograd import Outputs, pool
-from keyrow.lookups.fsdp_units import show_to_fsdp
 from keyrow.lookups.lookup import Group, Lookup, Member
 from keyrow.pooling.bags import Bags
 from keyrow.pooling.distinct import distinct_all
@@ -76,7 +75,6 @@ def transformed(rows: Tensor, transform: nn.Module, name: str) -> Tensor:
             f"the transform of feature {name!r} must give a row for each row, but for "
             f"{tuple(rows.shape)} it gave {given}"
         )
-    show_to_fsdp(result, transform)
     return result.float()
 
 
