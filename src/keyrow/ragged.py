@@ -206,10 +206,10 @@ class Ragged:
 
 @dataclass(init=False, repr=False, eq=False)
 class RaggedInGraph(Ragged):
-    """The rows of a lookup that takes gradients.
+    """The float rows of a lookup, also without gradients, so that FSDP2 casts them in eval too.
 
-    DDP looks for tensors only in the built-in containers and in dataclasses. Bags of ids must not
-    be one, or Lightning would take the number of their values for the size of the batch.
+    DDP and FSDP2 look for tensors only in the built-in containers and in dataclasses. Bags of ids
+    must not be one, or Lightning would take the number of their values for the size of the batch.
     """
 
     __slots__ = ()
@@ -236,7 +236,7 @@ def _named_parts(bags: Ragged) -> tuple[list[tuple[Any, Tensor]], None]:
     return [(pytree.GetAttrKey(name), getattr(bags, name)) for name in names], None
 
 
-# FSDP and torch.compile find the tensors of a module's inputs and outputs this way.
+# torch.compile finds the tensors of a module's inputs and outputs this way.
 for _kind in Ragged, RaggedInGraph:
     pytree.register_pytree_node(
         _kind,

@@ -204,3 +204,20 @@ def gradient_of_weights(peeks):
 @pytest.mark.parametrize("peeks", [False, True])
 def test_a_unit_that_gives_vectors_learns_of_the_backward_of_concat(peeks):
     assert ranks.run(2, gradient_of_weights, peeks) == [[3, 4]] * 2
+
+
+class OverBags(nn.Linear):
+    def forward(self, bags):
+        return super().forward(bags.values)
+
+
+def cast_bags():
+    table, policy = kr.shard(kr.Table(2)), MixedPrecisionPolicy(torch.bfloat16)
+    layer = fully_shard(OverBags(2, 1), mesh=jobs.mesh_of(2), mp_policy=policy)
+    for is_training in True, False:
+        with torch.set_grad_enabled(is_training):
+            assert layer(table(kr.Ragged.from_lists([[5, 6]]))).dtype == torch.bfloat16
+
+
+def test_bags_of_rows_are_cast_in_evaluation_as_in_training():
+    ranks.run(2, cast_bags)

@@ -266,7 +266,7 @@ class LookupPlan:
                 results[name] = rows.view(whole.count, length, rows.shape[1])
             else:
                 offsets = send(whole.offsets_tensor(), rows.device)
-                kind = RaggedInGraph if rows.requires_grad else Ragged
+                kind = RaggedInGraph if rows.is_floating_point() else Ragged
                 results[name] = unchecked_ragged(rows, offsets, kind=kind)
         return Pooled(results, matrices[-1] if self._has_joined else None, widths)
 
