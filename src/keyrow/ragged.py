@@ -45,6 +45,9 @@ class Ragged:
         # A traced tensor has no contents to check.
         if not torch.compiler.is_compiling():
             _check_offsets(self.offsets, len(self.values))
+            has_graph = self.values.requires_grad or getattr(self.weights, "requires_grad", False)
+            if has_graph and type(self) is Ragged:
+                self.__class__ = RaggedInGraph
 
     @classmethod
     def from_lists(cls, lists: Sequence[Any], weights: Sequence[Any] | None = None) -> Self:
@@ -93,8 +96,8 @@ class Ragged:
                     f"weights must have the shape of ids, {tuple(ids.shape)}, "
                     f"not {tuple(weights.shape)}"
                 )
-            weights = weights[kept]
-        return unchecked_ragged(ids[kept], _offsets_of(kept.sum(1)), weights, cls)
+            return cls(ids[kept], _offsets_of(kept.sum(1)), weights[kept])
+        return unchecked_ragged(ids[kept], _offsets_of(kept.sum(1)), kind=cls)
 
     @classmethod
     def from_codes(cls, codes: Tensor, found: Tensor | None = None) -> Self:
@@ -206,7 +209,7 @@ class Ragged:
 
 @dataclass(init=False, repr=False, eq=False)
 class RaggedInGraph(Ragged):
-    """The float rows of a lookup, also without gradients, so that FSDP2 casts them in eval too.
+    """Bags with gradients; and any float rows of a lookup, which FSDP2 must cast in eval too.
 
     DDP and FSDP2 look for tensors only in the built-in containers and in dataclasses. Bags of ids
     must not be one, or Lightning would take the number of their values for the size of the batch.

@@ -195,6 +195,7 @@ def test_weights_on_meta_are_refused(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_layer_has_the_names_of_a_plain_one(tmp_path):
     kr.save(tmp_path, torch.jit.script(source := nn.Sequential(nn.Linear(1, 1))))
     kr.warm_start(tmp_path, model := nn.Sequential(nn.Linear(1, 1)))

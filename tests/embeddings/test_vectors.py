@@ -223,6 +223,7 @@ def train_under_ddp():
         (lambda out: out, lambda out: out["user"] * out["item"]),
         (lambda out: out, Vectors.concat),
         (lambda out: out["tags"], lambda bags: bags.values),
+        (lambda out: kr.Ragged(out["user"], [0, len(out["user"])]), lambda bags: bags.values),
     ]
     for pick, use in uses:
         weights = []

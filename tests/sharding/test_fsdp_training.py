@@ -221,3 +221,22 @@ def cast_bags():
 
 def test_bags_of_rows_are_cast_in_evaluation_as_in_training():
     ranks.run(2, cast_bags)
+
+
+class Scaling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(2))
+
+    def forward(self):
+        return kr.Ragged.from_lengths(self.weight * 3, [1, 1])
+
+
+def gradient_behind_bags():
+    weight = (model := fully_shard(Scaling(), mesh=jobs.mesh_of(2))).weight
+    model().values.sum().backward()
+    return weight.grad.full_tensor().tolist()
+
+
+def test_a_unit_may_give_bags_that_it_has_built():
+    assert ranks.run(2, gradient_behind_bags) == [[3, 3]] * 2
