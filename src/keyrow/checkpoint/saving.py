@@ -59,15 +59,31 @@ def save(
             written.
     """
     job, folder = TrainingJob(model, optimizers, loader), durable.local_path(path)
-    incremental, peers = flag(incremental, "incremental"), job.peers
+    save_job(job, folder, extra=extra, incremental=flag(incremental, "incremental"))
+
+
+def save_job(
+    job: TrainingJob,
+    folder: Path,
+    *,
+    extra: Any = None,
+    incremental: bool = False,
+    allow_pending: bool = False,
+) -> str:
+    """The work of `save`. It gives the name of the new save.
+
+    Pending gradients are never saved: `allow_pending` is for a resume that repeats their step.
+    """
+    peers = job.peers
     # An unsharded table is the same on every rank.
     tables = {
         name: t for name, t in job.tables.items() if t.distribution.is_sharded or not peers.rank
     }
 
     def begin_period() -> None:
-        job.refuse_pending("saved")
-        dtensors.reshard(list(model.modules()))
+        if not allow_pending:
+            job.refuse_pending("saved")
+        dtensors.reshard(list(job.model.modules()))
         job.refuse_static_shards()
         dense.refuse_unloadable(job)
         _refuse_clashing_names(job.tables)
@@ -92,6 +108,7 @@ def save(
             )
         save = Save(name, peers.size, {file: own[file] for own in written for file in own})
         peers.agree(lambda: manifest.commit(folder, [*chain, save]), only=0)
+    return name
 
 
 def _refuse_clashing_names(tables: dict[str, TableState]) -> None:
@@ -132,7 +149,7 @@ def _can_follow(chain: list[Save], tables: dict[str, TableState], peers: RankGro
 def _is_sound(folder: Path, chain: list[Save], peers: RankGroup) -> bool:
     findings = peers.agree(lambda: damage_in(folder, chain, peers.rank, peers.size))
     if damage := next(filter(None, findings), None):
-        warnings.warn(f"all rows are saved, since no increment can follow: {damage}", stacklevel=3)
+        warnings.warn(f"all rows are saved, since no increment can follow: {damage}", stacklevel=4)
     return damage is None
 
 

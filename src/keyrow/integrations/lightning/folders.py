@@ -8,16 +8,15 @@ import glob
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from keyrow import checkpoint
-from keyrow.checkpoint import manifest
 from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.reading import Checkpoint
+from keyrow.checkpoint.saving import save_job
 from keyrow.disk import durable
 from keyrow.errors import FormatError, InvalidValueError, MissingFileError
 
@@ -38,18 +37,12 @@ def save(path: Any, model: nn.Module) -> str:
     folder, job = _folder_of(require_local(path)), TrainingJob(model, (), None)
     job.meet("checkpoint")
     job.peers.agree(lambda: set_aside(path), only=0)
-    with ExitStack() as stack:
-        for table in job.tables.values():
-            # A resume repeats the step that is under way, so its gradients need not be saved.
-            vars(table)["refuse_pending"] = lambda _: None
-            stack.callback(vars(table).pop, "refuse_pending")
-        try:
-            checkpoint.save(folder, model)
-        except BaseException:
-            if not job.peers.rank:
-                _put_back(path)
-            raise
-    return job.peers.agree(lambda: manifest.read(folder)[-1].name, only=0)[0]
+    try:
+        return save_job(job, folder, allow_pending=True)
+    except BaseException:
+        if not job.peers.rank:
+            _put_back(path)
+        raise
 
 
 @contextmanager
