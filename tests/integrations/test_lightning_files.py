@@ -283,3 +283,34 @@ def test_a_later_version_is_refused(saved, tmp_path, part):
     torch.save(checkpoint, path)
     with pytest.raises(FormatError, match="upgrade keyrow"):
         fitted(Model(), ckpt_path=path)
+
+
+class Sharing(Model):
+    def __init__(self, order=("user", "tags")):
+        super().__init__()
+        table = kr.Table(4, init=0.5)
+        self.emb = kr.Embeddings({name: kr.Feature(table) for name in order})
+
+    def rows(self):
+        return contents(self.emb.features["user"].source)
+
+    def forward(self, batch):
+        pooled = self.emb(batch)
+        return self.head(torch.cat([pooled["user"], pooled["tags"]], 1))[:, 0]
+
+
+def resume_reordered(folder):
+    expected = fitted(Sharing()).rows()
+    fitted(Sharing(), ModelCheckpoint(folder, "a"), max_epochs=1)
+    with pytest.warns(match="were saved in the order 'user', 'tags'"):
+        new_trainer().fit(
+            model := Sharing(("tags", "user")), new_loader(), ckpt_path=folder / "a.ckpt"
+        )
+    assert model.rows() == expected
+
+
+def test_a_shared_table_is_found_by_any_alias(tmp_path):
+    run_on(2, resume_reordered, tmp_path)
+    with pytest.warns(match="were saved in the order"):
+        model = Sharing.load_from_checkpoint(tmp_path / "a.ckpt", order=("tags", "user"))
+    assert model.rows() == Sharing.load_from_checkpoint(tmp_path / "a.ckpt").rows() != {}

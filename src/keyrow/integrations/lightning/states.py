@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,7 @@ from torch import nn
 
 from keyrow import signals
 from keyrow.checkpoint.job import TrainingJob
+from keyrow.checkpoint.matching import Matcher
 from keyrow.checkpoint.restoring import restore
 from keyrow.errors import FormatError, UsageError
 from keyrow.integrations.lightning import folders
@@ -145,11 +147,19 @@ def _read_folder(
 
     def work() -> None:
         with folders.opened(_file.get(), save) as saved:
-            for name in saved.contents["tables"]:
-                if (table := job.tables.get(name)) is None:
-                    unused.extend([] if job.holds_read_only_source(name) else [name])
-                elif table in wanted:
-                    read[table] = restore(table, saved, name, None)
+            matcher = Matcher(job, saved.contents, {})
+            matches = matcher.tables(job.tables)
+            for name, twin in matches.items():
+                if (table := job.tables[name]) in wanted:
+                    read[table] = restore(table, saved, twin, None)
+            unused.extend(
+                name
+                for name in saved.contents["tables"]
+                if name not in matches.values()
+                and not any(map(job.holds_read_only_source, matcher.names_of(name)))
+            )
+        for message in matcher.reorderings():
+            warnings.warn(message, stacklevel=1)
 
     job.meet("load")
     (RankGroup.holding(job.tables.values()) or RankGroup()).agree(work)
