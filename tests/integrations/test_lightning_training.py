@@ -12,9 +12,11 @@ import torch.distributed as dist
 from lightning.pytorch import strategies
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.tuner import Tuner
+from torch.utils.data import DataLoader, DistributedSampler
 
 import keyrow as kr
 from keyrow.integrations.lightning import Module
+from tests import ranks
 from tests.integrations.lightning_jobs import (
     QUIET,
     WORLDS,
@@ -162,7 +164,7 @@ def fit_twice():
 
 def test_a_second_fit_goes_on_with_the_shards():
     joint, own, callbacks = run_on(2, fit_twice)
-    assert (len(joint["tags"]), callbacks) == (40, 1)
+    assert (len(joint["tags"]), callbacks) == (40, 2)
     assert 0 < own < 40
 
 
@@ -184,6 +186,64 @@ def test_evaluation_shards_the_rows_that_a_module_holds(stage):
     (one, whole), (two, own) = (run_on(world, evaluate, state, stage) for world in (1, 2))
     assert two == pytest.approx(one, rel=1e-5)
     assert 0 < own < whole
+
+
+class Unsized:
+    def __init__(self, count):
+        self.batches = list(new_loader())[:count]
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+class Sized(Unsized):
+    def __len__(self):
+        return len(self.batches)
+
+
+class Counting(Validated):
+    calls = 0
+
+    def forward(self, batch):
+        self.calls += 1
+        return super().forward(batch)
+
+
+def run_unevenly():
+    for stage in "validate", "test", "predict":
+        for kind, calls in (Sized, 0), (Unsized, 2 + is_first()):
+            # The rank that has a batch left learns it in its lookup.
+            message = "different calls" if calls == 3 else "different numbers of batches"
+            with pytest.raises(kr.errors.UsageError, match=message):
+                getattr(new_trainer(), stage)(model := Counting(), kind(2 + is_first()))
+            assert model.calls == calls
+    with pytest.raises(kr.errors.UsageError, match="different numbers of batches"):
+        fitted(Validated(), validation=Sized(2 + is_first()))
+    with pytest.raises(kr.errors.UsageError, match="different"):
+        fitted(Waiting(), loader=lambda: Unsized(2 + is_first()))
+
+
+class Waiting(Model):
+    """Reaches a collective of Lightning's at the end of an epoch."""
+
+    def on_train_epoch_end(self):
+        self.trainer.strategy.barrier()
+
+
+def test_uneven_batches_raise_and_do_not_hang():
+    ranks.run(2, run_unevenly, timeout=60, fresh=True)
+
+
+def predict_an_odd_number():
+    batches = list(new_loader())
+    with pytest.raises(kr.errors.UsageError, match="DistributedSampler"):
+        new_trainer().predict(Model(), DataLoader(batches, batch_size=None))
+    even = DataLoader(batches, batch_size=None, sampler=DistributedSampler(batches, shuffle=False))
+    return len(new_trainer().predict(Model(), even))
+
+
+def test_lightnings_uneven_sampler_for_predictions_has_a_way_out():
+    assert ranks.run(2, predict_an_odd_number, timeout=60) == [3, 3]
 
 
 def test_a_module_is_copied_and_pickled_with_its_hyperparameters():

@@ -13,6 +13,7 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 
 from keyrow.integrations.lightning import folders, refusals, states
+from keyrow.integrations.lightning.lockstep import Lockstep
 from keyrow.integrations.lightning.resuming import KEY, Resuming
 from keyrow.sharding import shard
 from keyrow.sharding.rank_group import RankGroup
@@ -31,22 +32,28 @@ def attach(trainer: Trainer, model: LightningModule, sharding: dict[str, Any]) -
     """Prepare `trainer` for a run with `model`."""
     hooks = vars(trainer.strategy).get("keyrow_hooks") or Hooks(trainer)
     hooks.model, hooks.sharding = model, sharding
-    if hooks.resuming not in trainer.callbacks:  # type: ignore[attr-defined]
-        trainer.callbacks.insert(0, hooks.resuming)  # type: ignore[attr-defined]
+    hooks.set_callbacks(present=True)
 
 
 class Hooks:
-    """Each public method takes the place of Lightning's of that name, and gets it as `plain`."""
+    """A method that takes `plain` stands in for Lightning's of that name, which is `plain`."""
 
     model: LightningModule
     sharding: dict[str, Any]
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._strategy, self.resuming = trainer, trainer.strategy, Resuming()
+        self._trainer, self._strategy, self._resuming = trainer, trainer.strategy, Resuming()
+        self._callbacks = Lockstep(), self._resuming
         vars(self._strategy)["keyrow_hooks"] = self
         validation = trainer.fit_loop.epoch_loop.val_loop
         for owner, name in (*((self._strategy, name) for name in _WRAPPED), (validation, "run")):
             setattr(owner, name, partial(self._call, owner, name, vars(owner).get(name)))
+
+    def set_callbacks(self, present: bool) -> None:
+        """They go first, before any that may wait for the other ranks."""
+        every = self._trainer.callbacks  # type: ignore[attr-defined]
+        others = [each for each in every if each not in self._callbacks]
+        every[:] = [*self._callbacks, *others] if present else others
 
     def _call(self, owner: Any, name: str, own: Plain | None, /, *args: Any, **kwargs: Any) -> Any:
         # Looked up only now, since a trainer that kept these methods could not be pickled.
@@ -54,14 +61,13 @@ class Hooks:
         if self._trainer.lightning_module is self.model:
             return getattr(self, name)(plain, *args, **kwargs)
         # The trainer has gone on to a module that is not keyrow's.
-        if self.resuming in self._trainer.callbacks:  # type: ignore[attr-defined]
-            self._trainer.callbacks.remove(self.resuming)  # type: ignore[attr-defined]
+        self.set_callbacks(present=False)
         return plain(*args, **kwargs)
 
     def setup_environment(self, plain: Plain) -> None:
         refusals.refuse_strategy(self._strategy, self.model, self.sharding.get("group"))
         refusals.refuse_averaging(self._trainer, self.model)
-        self.resuming.begin_run(self._trainer)
+        self._resuming.begin_run(self._trainer)
         self._drop_gradients()
         plain()
 
@@ -74,16 +80,16 @@ class Hooks:
 
     def process_dataloader(self, plain: Plain, dataloader: Any) -> Any:
         if self._trainer.training:
-            self.resuming.place(self._trainer, dataloader)
+            self._resuming.place(self._trainer, dataloader)
         return plain(dataloader)
 
     def on_train_start(self, plain: Plain) -> None:
         plain()
-        self.resuming.start_training(self._trainer)
+        self._resuming.start_training(self._trainer)
 
     def run(self, plain: Plain) -> Any:
         """Validation within `fit`."""
-        with self.resuming.validating():
+        with self._resuming.validating():
             return plain()
 
     def teardown(self, plain: Plain) -> None:
@@ -106,7 +112,7 @@ class Hooks:
         elif is_writer:
             folders.set_aside(filepath)
         if "optimizer_states" in checkpoint:
-            checkpoint[KEY] = self.resuming.record(self._trainer, checkpoint, self._peers())
+            checkpoint[KEY] = self._resuming.record(self._trainer, checkpoint, self._peers())
         plain(checkpoint, filepath, storage_options=storage_options)
         if is_writer and folders.set_aside_at(filepath):
             self._wait_for_writes()
@@ -123,7 +129,7 @@ class Hooks:
     def load_checkpoint(self, plain: Plain, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint = plain(*args, **kwargs)
         if self._trainer.state.fn == "fit" and "optimizer_states" in checkpoint:
-            self.resuming.resume(self._trainer, checkpoint)
+            self._resuming.resume(self._trainer, checkpoint)
         return checkpoint
 
     def load_model_state_dict(self, plain: Plain, *args: Any, **kwargs: Any) -> None:
