@@ -51,9 +51,7 @@ class Ratings(Module):
         return [both], [torch.optim.lr_scheduler.ExponentialLR(both, 0.9)]
 
 
-def made_up_ratings(
-    rows: int, seed: int, batch_size: int = 128, shuffle: bool = False
-) -> kr.Loader:
+def made_up_ratings(rows: int, seed: int, batch_size: int = 128, **options: Any) -> kr.Loader:
     random = np.random.default_rng(seed)
     users, items = random.integers(1000, size=rows), random.integers(300, size=rows)
     ratings = np.sin(users) + np.cos(items) + random.normal(0, 0.1, rows)
@@ -61,7 +59,7 @@ def made_up_ratings(
         {"user": users, "item": items, "rating": ratings},
         columns={"user": kr.Id(), "item": kr.Id(), "rating": kr.Float()},
         batch_size=batch_size,
-        shuffle=shuffle,
+        **options,
     )
 
 
@@ -84,7 +82,7 @@ def main(checkpoints: Path, epochs: int, devices: int) -> None:
     if trainer.is_global_zero:
         # However many ranks have trained it, this model has all the rows.
         model = Ratings.load_from_checkpoint(last).eval()
-        ratings = next(iter(made_up_ratings(2_000, 2, batch_size=2_000)))
+        [ratings] = made_up_ratings(2_000, 2, batch_size=2_000, rank=0, world_size=1)
         print(f"Epoch {trainer.current_epoch}: squared error {model.loss(ratings):.3f}")
 
 

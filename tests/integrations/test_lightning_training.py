@@ -27,6 +27,7 @@ from tests.integrations.lightning_jobs import (
     is_first,
     new_loader,
     new_trainer,
+    no_keyrow_warnings,
     run_on,
     trained_by_hand,
     weights,
@@ -331,6 +332,19 @@ def misfit_ranks():
 
 def test_other_ranks_than_the_trainers_are_refused():
     run_on(2, misfit_ranks)
+
+
+def predict_alone():
+    trainer = lightning.Trainer(accelerator="cpu", devices=1, barebones=True)
+    with pytest.warns(match="rank=0, world_size=1"):
+        share = trainer.predict(Model(), new_loader())
+    with no_keyrow_warnings():
+        whole = trainer.predict(Model(), new_loader(rank=0, world_size=1))
+    return len(torch.cat(share)), len(torch.cat(whole))
+
+
+def test_one_device_with_a_ranks_share_of_the_rows_gives_a_warning():
+    assert run_on(2, predict_alone) == (20, 40)
 
 
 @pytest.mark.parametrize("arguments", [{"groups": None}, {"model": None}, {"group": 2}])

@@ -14,7 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from keyrow.integrations.lightning import folders, refusals, states
 from keyrow.integrations.lightning.lockstep import Lockstep
-from keyrow.integrations.lightning.resuming import KEY, Resuming
+from keyrow.integrations.lightning.resuming import KEY, Resuming, loader_in
 from keyrow.sharding import shard
 from keyrow.sharding.rank_group import RankGroup
 from keyrow.tables.state import tables_in
@@ -79,6 +79,8 @@ class Hooks:
         plain(trainer)
 
     def process_dataloader(self, plain: Plain, dataloader: Any) -> Any:
+        if (loader := loader_in(dataloader)) is not None:
+            refusals.warn_of_a_share(self._trainer, loader)
         if self._trainer.training:
             self._resuming.place(self._trainer, dataloader)
         return plain(dataloader)

@@ -1,5 +1,6 @@
 """The settings of a `Trainer` under which rows would be lost."""
 
+import warnings
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -14,6 +15,7 @@ from lightning.pytorch.strategies import (
 )
 from torch import nn
 
+from keyrow.data.loader import Loader
 from keyrow.errors import InvalidValueError, UsageError
 from keyrow.integrations.lightning import folders, states
 from keyrow.sharding.rank_group import RankGroup
@@ -68,3 +70,15 @@ def refuse_remote_checkpoints(trainer: Trainer, model: nn.Module) -> None:
         for callback in trainer.checkpoint_callbacks:
             if path := getattr(callback, "dirpath", None):
                 folders.require_local(path)
+
+
+def warn_of_a_share(trainer: Trainer, loader: Loader) -> None:
+    """A loader goes by the process group, which outlives the run that started it."""
+    size = RankGroup.of().size
+    if trainer.world_size == 1 < size and loader.state_dict()["settings"]["world_size"] == size:
+        warnings.warn(
+            f"this Trainer has one device, but its keyrow.Loader deals the rows to {size} "
+            "ranks, and gives only this one's. For all rows, make the loader with rank=0, "
+            "world_size=1.",
+            stacklevel=1,
+        )

@@ -96,7 +96,7 @@ class Resuming(Callback):
             set_random_state(self._random)
             self._after_step, self._random = self._random, None
         self._after_step = self._after_step or self._random or random_state()
-        if (loader := _loader_in(dataloader)) is None:
+        if (loader := loader_in(dataloader)) is None:
             return
         self._placed[loader] = self._place.epoch if self._place else trainer.current_epoch
         loader.set_epoch(self._placed[loader])
@@ -121,7 +121,7 @@ class Resuming(Callback):
         self._place = self._random = None
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for loader in filter(_is_given, map(_loader_in, _dataloaders(trainer))):
+        for loader in filter(_is_given, map(loader_in, _dataloaders(trainer))):
             # Workers and Lightning's prefetching may have begun the pass of one just placed.
             if self._placed.get(loader) != trainer.current_epoch:
                 loader.set_epoch(trainer.current_epoch)
@@ -135,7 +135,7 @@ class Resuming(Callback):
             self._first_epochs = [
                 (each, loader.epoch - batch_idx // max(len(loader), 1))
                 for each in _dataloaders(trainer)
-                if (loader := _loader_in(each)) is not None
+                if (loader := loader_in(each)) is not None
             ]
 
     def on_train_batch_end(
@@ -179,7 +179,7 @@ def _dataloaders(trainer: Trainer) -> list[Any]:
     return pytree.tree_leaves(trainer.train_dataloader)
 
 
-def _loader_in(dataloader: Any) -> Any:
+def loader_in(dataloader: Any) -> Any:
     if isinstance(dataloader, DataLoader) and dataloader.batch_size is None:
         dataloader = dataloader.dataset
     return dataloader if isinstance(dataloader, Loader) else None
@@ -197,7 +197,7 @@ def _state_at(dataloader: Any, epoch: int, batch: int, model: LightningModule) -
     """The loader itself may be further: by a batch that is fetched, or a step that is repeated."""
     if getattr(dataloader, "num_workers", 0):
         return None
-    state = (loader := _loader_in(dataloader)).state_dict()
+    state = (loader := loader_in(dataloader)).state_dict()
     if "dataloader_iter" in inspect.signature(model.training_step).parameters:
         return state  # a step takes any number of batches
     cycles, batch = divmod(batch, len(loader))  # a CombinedLoader repeats its shorter loaders
