@@ -4,7 +4,7 @@ from datetime import timedelta
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
@@ -64,6 +64,11 @@ class OfTwo(Model):
         return self.loss(batch["long"]) + self.loss(batch["short"])
 
 
+class Scheduled(Model):
+    def configure_callbacks(self):
+        return GradientAccumulationScheduler({0: 2, 1: 3})
+
+
 def two_loaders():
     return CombinedLoader({"long": new_loader(), "short": new_loader(16)}, "max_size_cycle")
 
@@ -79,6 +84,7 @@ CASES = {
     "max_steps": (Model, STEPS, {"max_steps": 8}),
     "epochs under max_steps": (counting, EPOCHS, {"max_steps": 12}),
     "accumulation": (Model, STEPS, {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}),
+    "scheduled accumulation": (Scheduled, STEPS, {}),
     "validation at the end": (Validated, STEPS, {"validation": True}),
     "validation between": (Validated, EPOCHS, {"validation": True, "val_check_interval": 2}),
     "validation within a step": (

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, OnExceptionCheckpoint
 from torch.utils.data import DataLoader
 
 from keyrow.checkpoint.random_state import random_state, set_random_state
@@ -116,14 +116,18 @@ class Resuming(Callback):
             )
         if self._place:
             _warn_of_differences(trainer, self._place)
+            # Within an epoch, Lightning skips the hook in which this callback does its work.
+            for callback in trainer.callbacks:  # type: ignore[attr-defined]
+                if isinstance(callback, GradientAccumulationScheduler):
+                    callback.on_train_epoch_start(trainer)
         if self._random:
             set_random_state(self._random)
         self._place = self._random = None
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for loader in filter(_is_given, map(loader_in, _dataloaders(trainer))):
+        for loader in map(loader_in, _dataloaders(trainer)):
             # Workers and Lightning's prefetching may have begun the pass of one just placed.
-            if self._placed.get(loader) != trainer.current_epoch:
+            if loader is not None and self._placed.get(loader) != trainer.current_epoch:
                 loader.set_epoch(trainer.current_epoch)
         self._first_epochs, self._placed = None, {}
 
@@ -183,10 +187,6 @@ def loader_in(dataloader: Any) -> Any:
     if isinstance(dataloader, DataLoader) and dataloader.batch_size is None:
         dataloader = dataloader.dataset
     return dataloader if isinstance(dataloader, Loader) else None
-
-
-def _is_given(loader: Loader | None) -> bool:
-    return loader is not None
 
 
 def _has_state(dataloader: Any) -> bool:
