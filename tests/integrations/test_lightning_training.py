@@ -220,15 +220,6 @@ def run_unevenly():
             assert model.calls == calls
     with pytest.raises(kr.errors.UsageError, match="different numbers of batches"):
         fitted(Validated(), validation=Sized(2 + is_first()))
-    with pytest.raises(kr.errors.UsageError, match="different"):
-        fitted(Waiting(), loader=lambda: Unsized(2 + is_first()))
-
-
-class Waiting(Model):
-    """Reaches a collective of Lightning's at the end of an epoch."""
-
-    def on_train_epoch_end(self):
-        self.trainer.strategy.barrier()
 
 
 def test_uneven_batches_raise_and_do_not_hang():

@@ -1,9 +1,10 @@
-"""Ranks with different numbers of batches, which would wait for each other without a word.
+"""Ranks that evaluate different numbers of batches, and would wait for each other for ever.
 
 One would wait in a lookup, on keyrow's process group, and the other in a collective of Lightning's.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -12,7 +13,7 @@ from keyrow.tables.state import tables_in
 
 
 class Lockstep(Callback):
-    """The ranks meet before an evaluation, and after each loop, for data of unknown length."""
+    """The ranks meet before an evaluation and, for data of unknown length, after it too."""
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         sanity = trainer.sanity_checking
@@ -24,10 +25,21 @@ class Lockstep(Callback):
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _meet(pl_module, trainer.num_predict_batches)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
+        """Lightning syncs the logged values before it calls an evaluation's closing hooks."""
+        loops = {"validate": trainer.validate_loop, "test": trainer.test_loop}
+        loop = loops.get(trainer.state.fn or "", trainer.fit_loop.epoch_loop.val_loop)
+        if loop.batch_progress.is_last_batch:
+            _meet(pl_module)
+
+    on_test_batch_end = on_validation_batch_end
+
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _meet(pl_module)
 
-    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = on_train_epoch_end
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end
 
 
 def _meet(model: LightningModule, batches_to_come: Sequence[float] = ()) -> None:
