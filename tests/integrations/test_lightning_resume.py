@@ -135,6 +135,28 @@ def test_a_run_that_max_steps_stops_again_and_again(world, when, options, tmp_pa
     run_on(world, stop_again_and_again, tmp_path, when, options)
 
 
+class Asking(lightning.Callback):
+    def __init__(self, at):
+        self.at = at
+
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.fit_loop.total_batch_idx == self.at
+
+
+def stop_on_request(folder, at):
+    options = {"accumulate_grad_batches": 2}
+    expected = weights(fitted(Model(interval="epoch"), **options))
+    stopped = fitted(Model(interval="epoch"), Asking(at), ModelCheckpoint(folder, "x"), **options)
+    resumed = fitted(Model(interval="epoch"), ckpt_path=folder / "x.ckpt", **options)
+    assert weights(resumed) == expected != weights(stopped)
+
+
+@WORLDS
+@pytest.mark.parametrize("at", [1, 2, 4])
+def test_a_run_that_should_stop_ends_resumes(world, at, tmp_path):
+    run_on(world, stop_on_request, tmp_path, at)
+
+
 def test_loggers_go_on_at_the_next_step(tmp_path):
     class Logging(Model):
         def on_train_batch_start(self, batch, batch_idx):
