@@ -143,7 +143,7 @@ def _read_folder(
     `keyrow.load` would wait for all ranks, though one alone may call `load_from_checkpoint`. It
     would also set the random state, and know nothing of `strict=False`.
     """
-    job, read, unused = TrainingJob(model, (), None), {}, []
+    job, read, unused = TrainingJob(model, (), None), {}, list[str]()
 
     def work() -> None:
         with folders.opened(_file.get(), save) as saved:
