@@ -16,8 +16,6 @@ pytree = _pytree
 
 LIBRARY_PATH = torch._C.__file__
 
-# Activation checkpointing adds this to a parameter's name, but not to its key in a `state_dict`.
-CHECKPOINTED = "_checkpoint_wrapped_module."
 _HELPERS = "torch.distributed.checkpoint.state_dict"
 _optimizers = sys.modules[torch.optim.Optimizer.__module__]
 
@@ -60,6 +58,11 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 def uncompiled(module: Any) -> Any:
     """What `torch.compile` has wrapped, or else the module itself."""
     return getattr(module, "_orig_mod", module)
+
+
+def key_of(name: str) -> str:
+    """A parameter's key in a `state_dict`, which lacks what activation checkpointing adds."""
+    return name.replace("_checkpoint_wrapped_module.", "")
 
 
 def apply(function: Any, *arguments: Any) -> Any:

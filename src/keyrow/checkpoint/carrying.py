@@ -13,7 +13,7 @@ from keyrow.checkpoint.reading import Checkpoint
 from keyrow.errors import InvalidTypeError
 from keyrow.optim.base import TableOptimizer, columns_of
 from keyrow.tables.state import TableState
-from keyrow.torch_private import CHECKPOINTED
+from keyrow.torch_private import key_of
 
 _SAME_STATE = ["Adam", "AdamW"]
 # Torch's optimizers make the state for these only in a parameter's first step.
@@ -95,7 +95,7 @@ class Carrier:
             outline = self._checkpoint.outline(f"optimizer{number}")
             if not is_by_position(outline):
                 for name in chain.from_iterable(description["trains"]):
-                    saved.setdefault(_key_of(name), []).append((None, None))
+                    saved.setdefault(key_of(name), []).append((None, None))
                 continue
             entries = list(_entries(description, outline))
             names = [name for name, _, _ in entries]
@@ -123,12 +123,7 @@ def _entries(description: Mapping[str, Any], state_dict: Any) -> Iterator[tuple[
     """Each parameter's name, its key in the state, and its group."""
     for names, group in zip(description["trains"], state_dict["param_groups"], strict=True):
         for name, key in zip(names, group["params"], strict=True):
-            yield _key_of(name), key, group
-
-
-def _key_of(name: str) -> str:
-    """A parameter's key in a `state_dict`, which lacks what activation checkpointing adds."""
-    return name.replace(CHECKPOINTED, "")
+            yield key_of(name), key, group
 
 
 def _can_take(own: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:

@@ -1,7 +1,7 @@
 """The state that torch manages: the model without its tables, and the optimizers' own."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ def state_of(job: TrainingJob) -> dict[str, Any]:
     What FSDP2 has sharded is a DTensor, whose shape is that of the whole.
     """
     dtensors.reshard(list(job.model.modules()))
-    with _without_tables():
+    with snapshot.without_tables():
         return {job.plain(name): value for name, value in job.model.state_dict().items()}
 
 
@@ -67,7 +67,7 @@ def load(
 
 
 def _load_model(job: TrainingJob, saved: State) -> None:
-    with _without_tables():
+    with snapshot.without_tables():
         for own in filter(_is_expanded, job.model.state_dict(keep_vars=True).values()):
             own.data = own.data.contiguous()  # nothing can be copied into it otherwise
         state = job.model.state_dict()  # for its keys, and the modules' versions
@@ -136,12 +136,3 @@ def _is_expanded(value: Any) -> bool:
     if not isinstance(value, Tensor) or nn.parameter.is_lazy(value) or value.is_sparse:
         return False
     return 0 in value.stride() and not value.is_contiguous()
-
-
-@contextmanager
-def _without_tables() -> Iterator[None]:
-    token = snapshot.left_out.set(True)
-    try:
-        yield
-    finally:
-        snapshot.left_out.reset(token)

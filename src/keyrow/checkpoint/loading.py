@@ -88,7 +88,7 @@ def _saved_tables(job: TrainingJob, matcher: Matcher, contents: dict[str, Any]) 
     trained = {
         takers.get(saved, saved): None
         for saved in contents["tables"]
-        if saved in takers or not any(map(job.holds_read_only_source, matcher.names_of(saved)))
+        if saved in takers or not matcher.is_read_only_now(saved)
     }
     check_names("tables", job.tables, trained)
     return tables

@@ -24,6 +24,10 @@ class Matcher:
         names = map(self._renamed, self.saved_aliases.of(saved))
         return [name for name in names if name is not None]
 
+    def is_read_only_now(self, saved: str) -> bool:
+        """Whether the model has a read-only source in the place of a saved table."""
+        return any(map(self._job.holds_read_only_source, self.names_of(saved)))
+
     def candidates(self, own: Iterable[str], saved: Iterable[str]) -> dict[str, list[str]]:
         """For each of the model's names that has any, the saved ones with an alias in common."""
         holders: dict[str, list[str]] = {}

@@ -13,7 +13,7 @@ from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.optimizer_twins import is_by_position
 from keyrow.errors import UsageError
 from keyrow.sharding import dtensors
-from keyrow.torch_private import CHECKPOINTED, pytree
+from keyrow.torch_private import key_of, pytree
 
 
 def load(
@@ -41,7 +41,7 @@ def load(
     for parameter, number in _numbered(optimizer, saved):
         if parameter in optimizer.state and number in states:
             # The cast is right for a model that has changed its dtype.
-            name = job.parameter_names.get(id(parameter), "").replace(CHECKPOINTED, "")
+            name = key_of(job.parameter_names.get(id(parameter), ""))
             was = dense.get(name, parameter) if name else None  # a warm start leaves some weights
             is_cast = getattr(was, "dtype", None) != parameter.dtype
             loaded = optimizer.state[parameter]

@@ -10,7 +10,7 @@ from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.reading import Checkpoint
 from keyrow.errors import InvalidValueError
 from keyrow.optim.base import TableOptimizer
-from keyrow.torch_private import CHECKPOINTED
+from keyrow.torch_private import key_of
 
 # What `TrainingJob.describe` gives.
 Description = Mapping[str, Any]
@@ -26,11 +26,11 @@ def take_twin(
 ) -> dict[str, Any]:
     """Remove the twin from `saved`, and give its state in the order of `optimizer`'s parameters."""
     own = job.describe(optimizer)
-    own["trains"] = [[name.replace(CHECKPOINTED, "") for name in group] for group in own["trains"]]
+    own["trains"] = [list(map(key_of, group)) for group in own["trains"]]
 
     def own_name(name: str) -> str:
         name = new_names.get(name, name)
-        return job.parameter_names.get(id(job.parts.get(name)), name).replace(CHECKPOINTED, "")
+        return key_of(job.parameter_names.get(id(job.parts.get(name)), name))
 
     for number, other in saved.items():
         groups = [list(map(own_name, group)) for group in other["trains"]]

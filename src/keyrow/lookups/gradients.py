@@ -13,6 +13,7 @@ from keyrow.errors import UsageError
 from keyrow.kernels.cpu.records import SETTINGS, UPDATE, joined
 from keyrow.lookups.lookup import Group, Lookup, Member
 from keyrow.pooling import engine_for
+from keyrow.pooling.distinct import distinct_all
 from keyrow.pooling.matrices import allocate
 from keyrow.storage.columns import AnyColumn, ColumnSpec
 from keyrow.storage.rollback import all_or_nothing
@@ -130,15 +131,13 @@ def clamp(tables: Sequence[TableState], bound: float) -> None:
 def _sums_by_row(tables: list[TableState]) -> tuple[list[Tensor], np.ndarray, Tensor]:
     """For each table, the ids that have a gradient and their sums' address; and that memory."""
     gradients, updates, like = _gather(tables)
+    parts = [[each.lookup.batch.slots_of(n) for each, n in table.pending] for table in tables]
+    # With the -1 of the ids without a row in front, every other place is one too high.
+    found = distinct_all([np.concatenate([[-1], *own], dtype=np.int64).clip(-1) for own in parts])
     ids, places = [], []
-    for table in tables:
-        parts = [each.lookup.batch.slots_of(number) for each, number in table.pending]
-        # With the -1 of the ids without a row in front, every other place is one too high.
-        slots, inverse = np.unique(np.concatenate([[-1], *parts]).clip(-1), return_inverse=True)
-        ids.append(torch.from_numpy(table.storage.index.ids_at(slots[1:].astype(np.int32))))
-        places += np.split(
-            (inverse[1:] - 1).astype(np.int32), np.cumsum(list(map(len, parts)))[:-1]
-        )
+    for table, own, (slots, reverse) in zip(tables, parts, found, strict=True):
+        ids.append(torch.from_numpy(table.storage.index.ids_at(slots[1:])))
+        places += np.split(reverse[1:] - 1, np.cumsum(list(map(len, own)))[:-1])
     gradients["slots"], updates["extent"] = list(map(address_of, places)), list(map(len, ids))
     engine = engine_for(like.device)
     memory, sums = allocate(engine, updates["extent"] * updates["width"], like)

@@ -126,10 +126,7 @@ class TableOptimizer(KeyrowOptimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Release the recorded gradients. There are no dense ones to zero instead."""
-        for router, sharded in routers_of(self._states).items():
-            router.drop_gradients(sharded)
-        for table in self._states:
-            table.pending = ()
+        drop_gradients(self._states)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_tables": self._tables, "_constructed": True}
@@ -202,6 +199,13 @@ def routers_of(tables: Sequence[TableState]) -> dict[Any, list[TableState]]:
     """The sharded tables, by the router that carries their traffic."""
     routers = {table.distribution.router: None for table in tables if table.distribution.router}
     return {own: [t for t in tables if t.distribution.router is own] for own in routers}
+
+
+def drop_gradients(tables: Sequence[TableState]) -> None:
+    for router, sharded in routers_of(tables).items():
+        router.drop_gradients(sharded)
+    for table in tables:
+        table.pending = ()
 
 
 def _warn_of_replicas(tables: Sequence[TableState]) -> None:

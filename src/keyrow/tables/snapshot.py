@@ -10,7 +10,8 @@ Rows go back into the slots they came from, because eviction samples by slot and
 choose the same victims. Callers hold a claim on the table while they read fields.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -31,6 +32,16 @@ SIDES = ("free", "removed", *(WAITING + name for name in ("free", "ids", "uses")
 
 # Set while a checkpoint handles the dense part of a model, since it streams the tables itself.
 left_out = ContextVar("left_out", default=False)
+
+
+@contextmanager
+def without_tables() -> Iterator[None]:
+    """A block in which `state_dict` and `load_state_dict` pass tables by."""
+    token = left_out.set(True)
+    try:
+        yield
+    finally:
+        left_out.reset(token)
 
 
 def header_of(table: TableState) -> dict[str, Any]:

@@ -68,6 +68,12 @@ class TableState:
         """Whether it matters how often a lookup brings an id."""
         return bool(self.waiting) or self.limits["evict"] == "lfu"
 
+    @property
+    def has_pending(self) -> bool:
+        """Whether gradients wait for a step, here or on their way to the owners."""
+        router = self.distribution.router
+        return bool(self.pending or (router and router.has_pending(self)))
+
     def __repr__(self) -> str:
         return f"Table({self.describe()})"
 
@@ -190,8 +196,7 @@ class TableState:
             )
 
     def refuse_pending(self, refusal: str) -> None:
-        router = self.distribution.router
-        if self.pending or (router and router.has_pending(self)):
+        if self.has_pending:
             raise UsageError(
                 f"{refusal} in the middle of a step, with gradients pending. Call step() or "
                 "zero_grad() first, and let a signal handler only set a flag that the loop looks "

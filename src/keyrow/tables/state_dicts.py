@@ -23,8 +23,8 @@ from keyrow.tables.snapshot import Restoration
 from keyrow.tables.state import TableState
 
 HEADER = "header"
+SHARD_PREFIX = "shard_{}_of_{}."
 
-_SHARD = "shard_{}_of_{}."
 _SHARD_HEADER = re.compile(rf"shard_(\d+)_of_(\d+)\.{HEADER}")
 _WAY_OUT = "keyrow.save and keyrow.load keep the rows of all ranks, and load on any number of them"
 
@@ -46,7 +46,7 @@ def entries_of(table: TableState) -> dict[str, Tensor]:
         f"alone, as Lightning's ModelCheckpoint does, loses the others'. {_WAY_OUT}.",
         stacklevel=1,
     )
-    prefix = _SHARD.format(*_place_of(table))
+    prefix = SHARD_PREFIX.format(*_place_of(table))
     # Copies, since safetensors refuses tensors that share memory.
     return entries | {prefix + name: tensor.clone() for name, tensor in entries.items()}
 
@@ -62,10 +62,12 @@ def load(table: TableState, entries: Mapping[str, Tensor]) -> None:
     try:
         # Where ranks' entries were joined, the plain names may be a mixture of theirs.
         if own in shards:
-            restoration = _restored(table, _Part(entries, _SHARD.format(*own)))
+            restoration = _restored(table, _Part(entries, SHARD_PREFIX.format(*own)))
         elif shards:
             _refuse_gaps(shards)
-            restoration = dealt_anew(table, [_Part(entries, _SHARD.format(*s)) for s in shards])
+            restoration = dealt_anew(
+                table, [_Part(entries, SHARD_PREFIX.format(*s)) for s in shards]
+            )
         else:
             restoration = _restored(table, _Part(entries, ""))
     except KeyError as error:

@@ -15,6 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from keyrow.integrations.lightning import folders, refusals, states
 from keyrow.integrations.lightning.lockstep import Lockstep
 from keyrow.integrations.lightning.resuming import KEY, Resuming, loader_in
+from keyrow.optim.base import drop_gradients
 from keyrow.sharding import shard
 from keyrow.sharding.rank_group import RankGroup
 from keyrow.tables.state import tables_in
@@ -149,10 +150,7 @@ class Hooks:
 
     def _drop_gradients(self) -> None:
         """What a run that failed has left. Lightning does the same for dense parameters."""
-        for table in tables_in([self.model]):
-            if router := table.distribution.router:
-                router.drop_gradients([table])
-            table.pending = ()
+        drop_gradients(list(tables_in([self.model])))
 
     def _wait_for_writes(self) -> None:
         """A folder may go only once no file that needs it is there, or still to come."""

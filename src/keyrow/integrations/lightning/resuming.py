@@ -17,7 +17,7 @@ from keyrow.errors import InvalidValueError
 from keyrow.integrations.lightning import progress, states
 from keyrow.integrations.lightning.progress import Place
 from keyrow.sharding.rank_group import RankGroup
-from keyrow.tables.state import TableState, tables_in
+from keyrow.tables.state import tables_in
 from keyrow.torch_private import pytree
 
 KEY = "keyrow"
@@ -205,11 +205,7 @@ def _state_at(dataloader: Any, epoch: int, batch: int, model: LightningModule) -
 
 
 def _has_pending(model: LightningModule) -> bool:
-    def is_pending(table: TableState) -> bool:
-        router = table.distribution.router
-        return bool(table.pending or (router and router.has_pending(table)))
-
-    return any(map(is_pending, tables_in([model])))
+    return any(table.has_pending for table in tables_in([model]))
 
 
 def _warn_of_differences(trainer: Trainer, place: Place) -> None:

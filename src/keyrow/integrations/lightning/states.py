@@ -20,11 +20,11 @@ from keyrow.integrations.lightning import folders
 from keyrow.sharding.rank_group import RankGroup
 from keyrow.tables import snapshot
 from keyrow.tables.state import TableState, state_of, tables_in
-from keyrow.tables.state_dicts import HEADER
+from keyrow.tables.state_dicts import HEADER, SHARD_PREFIX
 
 VERSION = 1
 _ENTRY = "keyrow_folder"
-_ONLY_SHARD = "shard_0_of_1."
+_ONLY_SHARD = SHARD_PREFIX.format(0, 1)
 
 _file: ContextVar[Any] = ContextVar("file", default=None)
 
@@ -47,11 +47,8 @@ def for_the_file(model: nn.Module, state_dict: Callable[[], dict[str, Any]]) -> 
     """`state_dict()`, without the tables that go to the folder."""
     if not needs_folder(model):
         return state_dict()
-    token = snapshot.left_out.set(True)
-    try:
+    with snapshot.without_tables():
         state = state_dict()
-    finally:
-        snapshot.left_out.reset(token)
     for prefix, table in _tables_by_prefix(model).items():
         if not _goes_to_folder(table):
             state |= model.get_submodule(prefix[:-1]).state_dict(prefix=prefix)
@@ -155,8 +152,7 @@ def _read_folder(
             unused.extend(
                 name
                 for name in saved.contents["tables"]
-                if name not in matches.values()
-                and not any(map(job.holds_read_only_source, matcher.names_of(name)))
+                if name not in matches.values() and not matcher.is_read_only_now(name)
             )
         for message in matcher.reorderings():
             warnings.warn(message, stacklevel=1)
