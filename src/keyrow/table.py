@@ -21,7 +21,7 @@ from keyrow.lookups.feature import Feature, Pool
 from keyrow.lookups.plans import Plans
 from keyrow.ragged import Ragged
 from keyrow.sources.mapped import MappedTable
-from keyrow.sources.source import Source, is_sharded
+from keyrow.sources.source import Source, fall_back_of, is_sharded
 from keyrow.storage.admission import MOST_OCCURRENCES
 from keyrow.storage.eviction import POLICIES
 from keyrow.storage.index import MAX_ROWS
@@ -266,6 +266,7 @@ class Table(nn.Module):
 state_of.register(Table, attrgetter("_table_state"))
 register_module_module_registration_hook(guard_averaging)
 is_sharded.register(Table, attrgetter("_table_state.distribution.is_sharded"))
+fall_back_of.register(Table, attrgetter("_table_state.initial.fall_back_source"))
 
 
 def _checked_limits(capacity: int | None, evict: str, ttl_steps: int | None) -> dict[str, Any]:

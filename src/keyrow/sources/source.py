@@ -38,6 +38,12 @@ def needs_keys(source: object) -> bool:
     return False
 
 
+@singledispatch
+def fall_back_of(source: object) -> Source | None:
+    """The source that, outside training, answers for the ids that this one has no row for."""
+    return None
+
+
 def checked_rows(
     source: Source, answer: tuple[torch.Tensor, torch.Tensor], count: int
 ) -> tuple[torch.Tensor, torch.Tensor]:

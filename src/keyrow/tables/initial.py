@@ -61,6 +61,10 @@ class Initial:
             )
 
     @property
+    def fall_back_source(self) -> Source | None:
+        return self.source if self.fall_back else None
+
+    @property
     def quantiles(self) -> Tensor | None:
         """The distribution to draw from; None for the uniform one."""
         return _normal_quantiles() if self.kind == "normal" else None

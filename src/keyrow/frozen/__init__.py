@@ -1,0 +1,1 @@
+"""A model in standard torch ops, which runs where keyrow is not installed."""
