@@ -83,7 +83,7 @@ def test_paths_that_hold_no_table(tmp_path):
         (lambda data: data + b"x", "should have"),
         (lambda data: b"PAR1" * 5000, "not a safetensors file"),
         (lambda data: safetensors.torch.save({"rows": torch.ones(2, 2)}), "not a keyrow mapped"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "version 2.*Upgrade"),
+        (lambda data: data.replace(b'"version":"1"', b'"version":"3"'), "version 3.*Upgrade"),
         (lambda data: data.replace(b"[100,4]", b"[400,1]"), "does not fit"),
         (lambda data: data.replace(b"[100,4]", b"[100,5]"), "header"),
     ],
@@ -112,7 +112,7 @@ def test_any_flipped_byte_of_the_header_is_refused_or_harmless(tmp_path):
 
 @pytest.mark.parametrize("slot", [-(2**31), -1, 101, 2**31 - 1])
 def test_a_corrupt_index_neither_loops_nor_leaves_the_file(tmp_path, slot):
-    index = create(tmp_path, 1)._entries["index"]
+    index = create(tmp_path, 1)._rows.base.file.entries["index"]
     buckets = np.memmap(tmp_path / FILE_NAME, np.int32, "r+", index.start, (index.shape[0], 16))
     buckets[:, 10:] = slot
     rows, found = kr.MappedTable(tmp_path).read(torch.arange(2000) * 7919)

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keyrow as kr
-from keyrow.sources import mapped_builder
+from keyrow.sources import mapped_builder, mapped_writer
 
 EDGES = [0, -1, -2, -(2**63), 2**63 - 1, 2**53, 2**53 + 1]
-DTYPES = [torch.float32, torch.float16, torch.int8, torch.int64]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.int64]
 any_id = st.sampled_from(EDGES) | st.integers(-(2**63), 2**63 - 1) | st.integers(0, 30)
 
 
@@ -22,6 +22,7 @@ any_id = st.sampled_from(EDGES) | st.integers(-(2**63), 2**63 - 1) | st.integers
 def small_pieces(monkeypatch):
     monkeypatch.setattr(mapped_builder, "_PIECE_ROWS", 4)
     monkeypatch.setattr(mapped_builder, "_PIECE_BYTES", 200)
+    monkeypatch.setattr(mapped_writer, "_PIECE_BYTES", 64)
 
 
 def random_rows(count, dim, dtype):
@@ -34,7 +35,7 @@ def as_stored(rows, dtype):
     if dtype == torch.int8:
         scales = rows.abs().amax(1, keepdim=True) / 127
         return (rows / scales).round() * scales
-    return rows.half().float() if dtype == torch.float16 else rows
+    return rows.to(dtype).float() if dtype.is_floating_point else rows
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

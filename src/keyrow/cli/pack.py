@@ -31,7 +31,9 @@ def pack(
     ] = None,
     ids: Annotated[Path | None, typer.Option(help="The .npy file of ids, for .npy rows.")] = None,
     table: common.TableName = None,
-    dtype: Annotated[str | None, typer.Option(help="float32, float16, int8 or int64.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="float32, float16, bfloat16, int8 or int64.")
+    ] = None,
     delimiter: common.Delimiter = None,
     encoding: common.Encoding = None,
     names: common.Names = None,
@@ -63,8 +65,8 @@ def build(vectors: Any, out: Path, dtype: str | None = None) -> "MappedTable":
     """Write pieces of `(ids, rows)`, and report a bad row at its place in the source."""
     from keyrow.ids import BadIdError
     from keyrow.sources.mapped import MappedTable
-    from keyrow.sources.mapped_builder import DuplicateIdError
     from keyrow.sources.mapped_rows import BadRowError
+    from keyrow.sources.mapped_writer import DuplicateIdError
 
     done = 0
     try:

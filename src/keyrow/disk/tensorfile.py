@@ -207,7 +207,7 @@ class TensorReader:
         for start in range(0, len(data), _READ_BYTES):
             self._fill(piece := data[start : start + _READ_BYTES], entry.start + start)
             checksum.update(piece)
-        self._check_sum(name, checksum)
+        self.check_sum(name, checksum)
         return out
 
     def verify(self, name: str) -> None:
@@ -231,7 +231,7 @@ class TensorReader:
             self._fill(piece, entry.start + first * entry.row_bytes)
             checksum.update(piece)
             yield room[: count - first]
-        self._check_sum(name, checksum)
+        self.check_sum(name, checksum)
 
     def damaged(self, reason: str) -> FormatError:
         return FormatError(f"{self.path} is damaged: {reason}. Restore it, or write it again.")
@@ -242,7 +242,7 @@ class TensorReader:
     def __exit__(self, *_: object) -> None:
         self.file.close()
 
-    def _check_sum(self, name: str, checksum: Checksum) -> None:
+    def check_sum(self, name: str, checksum: Checksum) -> None:
         if checksum.hexdigest() != self.metadata.get(_CHECKSUM_PREFIX + name):
             raise self.damaged(f"the checksum of {name!r} does not match")
         self.verified.add(name)

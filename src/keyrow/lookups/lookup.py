@@ -10,17 +10,20 @@ from torch import Tensor
 from keyrow.devices import send
 from keyrow.errors import UsageError
 from keyrow.kernels.cpu.bags import MAX, SUM
-from keyrow.kernels.cpu.records import POOLING, joined
+from keyrow.kernels.cpu.records import POOLING, WITH_DELTA, joined
 from keyrow.lookups.growth import Answers, grow, unread
 from keyrow.lookups.packing import PackedBatch
 from keyrow.pooling import engine_for
 from keyrow.pooling.cpu import find
-from keyrow.sources.mapped import MappedRows
+from keyrow.sources.mapped_reader import MappedRows
 from keyrow.storage.storage import Placement
 from keyrow.tables import claims
 from keyrow.tables.state import TableState
 
 T = TypeVar("T")
+
+_OF_A_TABLE = np.zeros(1, POOLING)
+_OF_A_TABLE["row_count"] = -1
 
 
 class Member(NamedTuple):
@@ -41,8 +44,12 @@ class Group:
 
     def __init__(self, members: Sequence[Member]) -> None:
         self.members, self.names = members, [member.name for member in members]
-        self.template = template = np.zeros(len(members), POOLING)
-        template["scale"], template["row_count"] = 1, -1
+        self.template = template = joined(
+            *[m.source.record if isinstance(m.source, MappedRows) else _OF_A_TABLE for m in members]
+        )
+        # One kernel for all, rather than a second launch.
+        template["stored"] |= (template["stored"] & WITH_DELTA).max()
+        template["scale"] = 1
         template["mode"], template["learns"] = (
             [m.mode for m in members],
             [m.learns for m in members],
@@ -55,8 +62,6 @@ class Group:
         self.learners: dict[TableState, list[int]] = {}
         for number, (source, _, learns, *_) in enumerate(members):
             if isinstance(source, MappedRows):
-                for field, value in source.words.items():
-                    template[field][number] = value
                 continue
             self.tables[number] = source
             if learns:

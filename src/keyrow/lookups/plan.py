@@ -28,8 +28,8 @@ from keyrow.pooling import engine_for
 from keyrow.pooling.bags import Bags, parse
 from keyrow.pooling.matrices import Pooling
 from keyrow.ragged import Ragged, RaggedInGraph, unchecked_ragged
-from keyrow.sources.mapped import MappedTable, rows_of
-from keyrow.sources.source import needs_keys
+from keyrow.sources.mapped_reader import rows_of
+from keyrow.sources.source import fall_back_of, needs_keys
 from keyrow.tables.state import TableState
 
 
@@ -55,6 +55,13 @@ def refuse_during_backward() -> None:
             "a table was looked up during backward, which would count its ids twice; "
             "do the lookup outside the function that is activation-checkpointed"
         )
+
+
+def _is_only_mapped(source: object) -> bool:
+    """A subclass may read in a way of its own."""
+    return (
+        type(source) in rows_of.registry and bool(rows_of(source)) and fall_back_of(source) is None
+    )
 
 
 class LookupPlan:
@@ -161,7 +168,7 @@ class LookupPlan:
                     source, mode, True, self._outputs[name] if is_in_place else None, label
                 )
             is_in_place = is_in_place and not source.initial.fall_back
-        elif type(source) is MappedTable and engine_for(self._device).ROWS_ON_HOST:
+        elif _is_only_mapped(source) and engine_for(self._device).ROWS_ON_HOST:
             source = rows_of(source)
         else:
             return None

@@ -3,45 +3,27 @@
 import contextlib
 import os
 import secrets
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from keyrow.disk import durable
-from keyrow.disk.tensorfile import TensorWriter, bytes_of
+from keyrow.disk.tensorfile import TensorWriter
 from keyrow.errors import InvalidValueError, MissingKeyError, UsageError
 from keyrow.ids import BadIdError, id_tensor
-from keyrow.kernels.cpu import index as index_kernels
-from keyrow.kernels.cpu.pointers import CACHE_LINE
 from keyrow.sources import mapped_rows
-from keyrow.sources.mapped_format import FILE_NAME, FORMAT, MAX_DIM, VERSION
+from keyrow.sources.mapped_format import FILE_NAME, MAX_DIM, metadata_for
+from keyrow.sources.mapped_writer import RANKS, RowsWriter
+from keyrow.sources.mapped_writer import DuplicateIdError as DuplicateIdError  # pickles name it
 from keyrow.sources.source import Source, is_sharded
-from keyrow.storage.index import MAX_ROWS, buckets_for
+from keyrow.storage.index import MAX_ROWS
 
 _PIECE_BYTES = 16 << 20
 _PIECE_ROWS = 1 << 18
-_INDEX_LOAD = 0.5
-_RANKS = {"rows": 2, "padding": 1, "index": 2, "ids": 1, "scales": 1}
 _PARTIAL = f".{FILE_NAME}.{{}}.partial"
-
-
-class DuplicateIdError(InvalidValueError):
-    """Rows `first` and `second`, counted from 0, have the same `id`."""
-
-    def __init__(self, id: int, first: int, second: int) -> None:
-        super().__init__(id, first, second)
-        self.id, self.first, self.second = id, first, second
-
-    def __str__(self) -> str:
-        return (
-            f"ids has a duplicate: rows {self.first} and {self.second} both have the id {self.id}. "
-            "Keep one row for each id."
-        )
 
 
 class MappedTableBuilder:
@@ -65,16 +47,11 @@ class MappedTableBuilder:
                 cleanup.callback(_remove_if_empty, self._folder)
             _remove_abandoned(self._folder)
             partial = self._folder / _PARTIAL.format(secrets.token_hex(8))
-            writer = TensorWriter(partial, _RANKS, {"format": FORMAT, "version": str(VERSION)})
+            writer = TensorWriter(partial, RANKS, metadata_for(self._dtype))
             self._writer = cleanup.enter_context(writer)
             cleanup.callback(partial.unlink, missing_ok=True)
             durable.lock(writer.file.fileno())
             writer.file.truncate(writer.size)
-            # What follows the rows in the file waits on disk until their number is known.
-            self._ids, self._scales, self._index = (
-                cleanup.enter_context(tempfile.TemporaryFile(dir=self._folder, buffering=0))
-                for _ in range(3)
-            )
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -143,15 +120,12 @@ class MappedTableBuilder:
             raise InvalidValueError(f"a mapped table holds at most {MAX_ROWS:,} rows")
 
     def _write(self, ids: Tensor, rows: Tensor) -> None:
+        assert self._cleanup
         dtype = self._dtype = self._dtype or mapped_rows.default_dtype(rows)
         if not self._dim:
             self._dim = rows.shape[1]
-            self._writer.declare("rows", dtype, (0, self._dim))
-        stored, scales = mapped_rows.encode(rows, dtype, self._count)
-        self._writer.append("rows", stored)
-        _spool(self._ids, bytes_of(ids))
-        if scales is not None:
-            _spool(self._scales, bytes_of(scales))
+            self._rows = RowsWriter(self._writer, self._cleanup, dtype, self._dim)
+        self._rows.append(ids, *mapped_rows.encode(rows, dtype, self._count))
         self._count += len(ids)
 
     def _commit(self) -> None:
@@ -159,50 +133,19 @@ class MappedTableBuilder:
             raise InvalidValueError(
                 "no rows were appended. For an empty table, append rows of shape (0, dim)."
             )
-        writer = self._writer
-        index_shape = self._build_index()
-        writer.add("padding", torch.zeros(-writer.size % CACHE_LINE, dtype=torch.uint8))
-        spools = [
-            ("index", self._index, torch.int64, index_shape),
-            ("ids", self._ids, torch.int64, (self._count,)),
-        ]
-        if self._dtype == torch.int8:
-            spools.append(("scales", self._scales, torch.float32, (self._count,)))
-        for name, spool, dtype, shape in spools:
-            writer.declare(name, dtype, shape)
-            for piece in _replay(spool, np.uint8, _PIECE_BYTES):
-                writer.append(name, torch.from_numpy(piece))
-        writer.finish()
+        self._rows.finish()
+        self._writer.finish()
         if not (self._folder / FILE_NAME).exists():
             durable.sync_parents(self._folder)
-        os.replace(writer.path, self._folder / FILE_NAME)
+        os.replace(self._writer.path, self._folder / FILE_NAME)
         durable.sync_folder(self._folder)
-
-    def _build_index(self) -> tuple[int, int]:
-        """Fill the index in its own file, so that it too may be larger than memory."""
-        count = buckets_for(self._count, _INDEX_LOAD)
-        shape = (count, index_kernels.BUCKET_WORDS)
-        # Real zeros, not a hole: writing through a mapping to a full disk kills the process.
-        zeros = np.zeros(_PIECE_BYTES, np.uint8)
-        for done in range(0, count * CACHE_LINE, len(zeros)):
-            _spool(self._index, zeros[: count * CACHE_LINE - done])
-        buckets = np.memmap(self._index, np.int64, "r+", shape=shape)
-        for number, ids in enumerate(_replay(self._ids, np.int64, _PIECE_ROWS)):
-            rows = np.arange(len(ids), dtype=np.int32) + number * _PIECE_ROWS
-            if index_kernels.assign(len(ids), buckets, count, ids, rows):
-                kept = np.empty_like(rows)
-                directory = index_kernels.directory_of(buckets.ctypes.data, count)
-                index_kernels.find(len(ids), directory, ids, kept)
-                at = int((kept != rows).argmax())
-                raise DuplicateIdError(int(ids[at]), int(kept[at]), int(rows[at]))
-        return shape
 
 
 def _check_whole(source: Source) -> None:
     if is_sharded(source):
         raise UsageError(
             "rows is a sharded table, of which this rank holds only a part. "
-            "Save a checkpoint, and export from that with `keyrow pack CHECKPOINT OUT`."
+            "Use keyrow.export, or save a checkpoint and run `keyrow pack CHECKPOINT OUT`."
         )
 
 
@@ -211,18 +154,6 @@ def _read(source: Source, ids: Tensor) -> Tensor:
     if not found.all():
         raise MissingKeyError(f"rows is a source that lacks the id {int(ids[~found.cpu()][0])}")
     return rows
-
-
-def _spool(file: IO[bytes], data: np.ndarray) -> None:
-    while len(data):
-        data = data[file.write(data.data) :]
-
-
-def _replay(file: IO[bytes], dtype: type, step: int) -> Iterator[np.ndarray]:
-    piece: np.ndarray
-    file.seek(0)
-    while len(piece := np.fromfile(file, dtype, step)):
-        yield piece
 
 
 def _remove_abandoned(folder: Path) -> None:

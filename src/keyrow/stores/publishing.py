@@ -8,12 +8,14 @@ import numpy as np
 import torch
 
 from keyrow import arguments
+from keyrow.disk.tensorfile import checksum_of
 from keyrow.errors import InvalidTypeError, InvalidValueError, MissingKeyError
 from keyrow.ids import to_ids
 from keyrow.payloads.codec import encode
 from keyrow.payloads.payload import Payload, as_payloads
 from keyrow.sharding.rank_group import RankGroup
-from keyrow.sources.mapped import MappedTable, rows_of
+from keyrow.sources.mapped import MappedTable
+from keyrow.sources.mapped_reader import rows_of
 from keyrow.storage.index import Index
 from keyrow.stores.keys import Address, KeyTemplate, original_keys
 from keyrow.stores.store import DEFAULT_TIMEOUT_S, Store, require_methods, store_error
@@ -51,11 +53,18 @@ def publish(
         )
     table = state_of(source)
     peers = (table and RankGroup.holding([table])) or RankGroup()
-    version = peers.gather(secrets.token_hex(12))[0] if table else rows_of(source).fingerprint
+    version = peers.gather(secrets.token_hex(12))[0] if table else _fingerprint(source)
     ready: list[_Publication] = []
     peers.agree(lambda: ready.append(_Publication(source, store, payload, since, keys, version)))
     peers.agree(lambda: ready[0].write(progress))
     return version
+
+
+def _fingerprint(source: Table | MappedTable) -> str:
+    """It differs for other contents, since it covers a checksum of every tensor."""
+    rows = rows_of(source)
+    assert rows
+    return checksum_of(repr(sorted(rows.base.file.metadata.items())).encode())
 
 
 class _Publication:

@@ -27,7 +27,7 @@ MISSING, DECLINED = -1, -2
 _BUCKETS, _COUNT, _OLD_BUCKETS, OLD_COUNT, BOUNDARY = range(5)
 
 _PASSED_BY = LANES
-_LOOKAHEAD = 24
+LOOKAHEAD = 24
 
 
 @inline
@@ -96,7 +96,14 @@ def _prefetch_home(directory: Int64s, key: int) -> None:
 
 
 @inline
-def _slot_of(buckets: Int64s, bucket_count: int, home: int, key: int) -> int:
+def buckets_of(directory: Int64s) -> tuple[Int64s, int]:
+    """The buckets of an index at rest, and their number."""
+    return pointer_to(directory[_BUCKETS], np.int64), directory[_COUNT]
+
+
+@inline
+def slot_of(buckets: Int64s, bucket_count: int, home: int, key: int) -> int:
+    """The slot of `key`, or MISSING."""
     bucket, lane = _locate(buckets, bucket_count, home, key)
     return _slots_in(buckets, bucket)[lane] - 1 if lane >= 0 else MISSING
 
@@ -122,14 +129,14 @@ def find_slots(directory: Int64s, ids: Int64s, slots: Int32s, start: int, stop: 
     """`find`, for other kernels."""
     if directory[OLD_COUNT]:
         return _find_during_move(directory, ids, slots, start, stop)
-    buckets, bucket_count = pointer_to(directory[_BUCKETS], np.int64), directory[_COUNT]
+    buckets, bucket_count = buckets_of(directory)
     for i in range(start, stop):  # a loop of its own, so that the hashing is vectorised
         slots[i] = home_of(ids[i], bucket_count)
-    for i in range(start, min(start + _LOOKAHEAD, stop)):
+    for i in range(start, min(start + LOOKAHEAD, stop)):
         prefetch(buckets, slots[i] * BUCKET_WORDS)
     missing = 0
     for i in range(start, stop):
-        prefetch(buckets, slots[min(i + _LOOKAHEAD, stop - 1)] * BUCKET_WORDS)
+        prefetch(buckets, slots[min(i + LOOKAHEAD, stop - 1)] * BUCKET_WORDS)
         bucket, lane = _locate(buckets, bucket_count, np.int64(slots[i]), ids[i])
         if lane >= 0:
             slots[i] = _slots_in(buckets, bucket)[lane] - 1
@@ -147,10 +154,10 @@ def _find_during_move(directory: Int64s, ids: Int64s, slots: Int32s, start: int,
         slots[i] = ~old_home if old_home >= boundary else home
     missing = 0
     for i in range(start, stop):
-        buckets, _, home = _unpack_home(directory, slots[min(i + _LOOKAHEAD, stop - 1)])
+        buckets, _, home = _unpack_home(directory, slots[min(i + LOOKAHEAD, stop - 1)])
         prefetch(buckets, home * BUCKET_WORDS)
         buckets, bucket_count, home = _unpack_home(directory, slots[i])
-        slots[i] = _slot_of(buckets, bucket_count, home, ids[i])
+        slots[i] = slot_of(buckets, bucket_count, home, ids[i])
         missing += slots[i] == MISSING
     return missing
 
@@ -183,18 +190,18 @@ def insert(
     """
     count = 0
     for i in range(start, stop):
-        ahead = min(i + _LOOKAHEAD, stop - 1)
+        ahead = min(i + LOOKAHEAD, stop - 1)
         if slots[ahead] == MISSING:
             _prefetch_home(directory, ids[ahead])
         if slots[i] != MISSING:
             continue
         buckets, bucket_count, home = _home(directory, ids[i])
-        slots[i] = _slot_of(buckets, bucket_count, home, ids[i])
+        slots[i] = slot_of(buckets, bucket_count, home, ids[i])
         if slots[i] == MISSING and count < limit:
             reused = free_count - 1 - count
             slot = np.int64(free[reused]) if reused >= 0 else unused - 1 - reused
-            if reused >= _LOOKAHEAD:
-                prefetch(id_of_slot, free[reused - _LOOKAHEAD])
+            if reused >= LOOKAHEAD:
+                prefetch(id_of_slot, free[reused - LOOKAHEAD])
             _put(buckets, bucket_count, home, ids[i], slot)
             id_of_slot[slot] = ids[i]
             slots[i] = added[count] = slot
@@ -209,8 +216,8 @@ def erase(
     """Drop the ids in `slots`, skipping slots that hold none; list and count those dropped."""
     count = 0
     for i in range(start, stop):
-        prefetch(id_of_slot, slots[min(i + 2 * _LOOKAHEAD, stop - 1)])
-        _prefetch_home(directory, id_of_slot[slots[min(i + _LOOKAHEAD, stop - 1)]])
+        prefetch(id_of_slot, slots[min(i + 2 * LOOKAHEAD, stop - 1)])
+        _prefetch_home(directory, id_of_slot[slots[min(i + LOOKAHEAD, stop - 1)]])
         key = id_of_slot[slots[i]]
         buckets, bucket_count, passed = _home(directory, key)
         bucket, lane = _locate(buckets, bucket_count, passed, key)
@@ -234,7 +241,7 @@ def move(start: int, stop: int, directory: Int64s) -> int:
 
     Gives how many old buckets, from the first, may hold ids that wrapped around from the last.
     """
-    buckets, bucket_count = pointer_to(directory[_BUCKETS], np.int64), directory[_COUNT]
+    buckets, bucket_count = buckets_of(directory)
     old, old_count = pointer_to(directory[_OLD_BUCKETS], np.int64), directory[OLD_COUNT]
     first = bucket = directory[BOUNDARY]
     boundary = first + stop - start
@@ -262,7 +269,7 @@ def assign(
     """Map each id to the slot beside it. Ids already there keep theirs, and are counted."""
     repeated = 0
     for i in range(start, stop):
-        prefetch(buckets, home_of(ids[min(i + _LOOKAHEAD, stop - 1)], bucket_count) * BUCKET_WORDS)
+        prefetch(buckets, home_of(ids[min(i + LOOKAHEAD, stop - 1)], bucket_count) * BUCKET_WORDS)
         home = home_of(ids[i], bucket_count)
         if _locate(buckets, bucket_count, home, ids[i])[1] >= 0:
             repeated += 1

@@ -6,8 +6,8 @@ import numpy as np
 
 from keyrow.kernels.cpu.bags import bounds
 from keyrow.kernels.cpu.compiler import brief_kernel, inline, kernel
-from keyrow.kernels.cpu.index import MISSING, find_slots
-from keyrow.kernels.cpu.pointers import Int64s, address_of, advance, fetch_add, pointer_to
+from keyrow.kernels.cpu.index import find_slots
+from keyrow.kernels.cpu.pointers import Int32s, Int64s, address_of, advance, fetch_add, pointer_to
 from keyrow.kernels.cpu.records import POOLING, pooling_at
 
 # The words that describe a column of a batch, which are fields of its record.
@@ -64,28 +64,25 @@ def entries_of(pooling: Any, first_bag: int, last_bag: int) -> tuple[int, int]:
 
 
 @inline
-def find_entries(pooling: Any, start: int, stop: int) -> int:
-    """Fill in some of a pooling's slots, and count the missing."""
-    ids, slots = pointer_to(pooling.ids, np.int64), pointer_to(pooling.slots, np.int32)
-    kept, row_count = pointer_to(pooling.kept_ids, np.int64), pooling.row_count
+def keep_ids(pooling: Any, start: int, stop: int) -> tuple[Int64s, Int32s]:
+    """Copy some of a pooling's ids, if it keeps them. Gives all its ids, and their slots."""
+    ids, kept = pointer_to(pooling.ids, np.int64), pointer_to(pooling.kept_ids, np.int64)
     for i in range(start, stop if address_of(kept) else start):
         kept[i] = ids[i]
-    missing = find_slots(pointer_to(pooling.index, np.int64), ids, slots, start, stop)
-    for i in range(start, stop if row_count >= 0 else start):
-        slots[i] = slots[i] if slots[i] < row_count else MISSING
-    return missing
+    return ids, pointer_to(pooling.slots, np.int32)
 
 
 @kernel
 def find(start: int, stop: int, poolings: int, blocks: int, learns: bool) -> int:
-    """Find the slots of the poolings that learn, or of those that do not; count the missing."""
+    """Find the slots of the tables that learn, or of those that do not; count the missing."""
     total = 0
     for piece in range(start, stop):
         number, block = divmod(piece, blocks)
         pooling = pooling_at(poolings, number)
         if pooling.index and pooling.learns == learns:
             first, last = pooling.entries * block // blocks, pooling.entries * (block + 1) // blocks
-            missing = find_entries(pooling, first, last)
+            ids, slots = keep_ids(pooling, first, last)
+            missing = find_slots(pointer_to(pooling.index, np.int64), ids, slots, first, last)
             if missing:
                 fetch_add(pointer_to(poolings, np.int64), number * _WORDS + _MISSING, missing)
                 total += missing

@@ -1,5 +1,6 @@
-"""Gather stored rows at the speed of a copy, widening float16 and int8 to float32 on the way."""
+"""Gather stored rows at the speed of a copy, widening them to float32 on the way."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from keyrow.kernels.cpu.pointers import (
     pointer_to,
     prefetch,
 )
+from keyrow.kernels.cpu.records import READ_AS, pooling_at
+from keyrow.kernels.cpu.rows import place_of
 from keyrow.kernels.cpu.simd import Span, load, span_at, store, store_past_caches, widen
 
 _LANES = CACHE_LINE // 4
@@ -52,45 +55,44 @@ def _copy_strip(
     prefetch(ahead, stop - 1)
 
 
-def _gather(stored: type) -> Kernel:
+@cache
+def gather(stored: int) -> Kernel:
+    """Copying moves bits and computes nothing, so it also serves int64, as pairs of float32."""
+    kind = READ_AS.get(stored, np.float32)
+
     def gather(
         start: int,
         stop: int,
+        source: int,
         slots: Int32s,
-        rows: Bytes,
-        scales: Floats,
-        count: int,
         width: int,
         out: Floats,
         found: Bytes,
         bypass_cache: bool,
     ) -> None:
-        """Row `slots[i]` into `out[i]`. A slot outside `[0, count)` is not found: zeros."""
+        """Row `slots[i]` into `out[i]`, or zeros if that is negative. `source` is a record."""
         # Only whole lines can be streamed. Sharing one with a plain store is ten times slower.
         stream = bypass_cache != 0 and width % _LANES == 0 and address_of(out) % CACHE_LINE == 0
-        table = pointer_to(address_of(rows), stored)
+        table = pooling_at(source, 0)
+        stored_rows, all_scales = pointer_to(table.rows, kind), pointer_to(table.scales, np.float32)
+        rows = stored_rows, all_scales, table.row_count, table.row_shift, table.scale_shift
         lead = min(max(_LEAD // width, _ABREAST), 16)
         for group in range(start, stop, _ABREAST):
             for first in range(0, width, _STRIP):
                 for i in range(group, min(group + _ABREAST, stop)):
                     slot, coming = slots[i], slots[min(i + lead, stop - 1)]
                     target = advance(out, i * width)
-                    found[i] = present = 0 <= slot < count
+                    found[i] = present = slot >= 0
                     if not present:
                         for column in range(first, min(first + _STRIP, width)):
                             target[column] = 0
                         continue
+                    row, scales = place_of(rows, width, slot)
+                    ahead, scales_ahead = place_of(rows, width, coming)
                     scale = np.float32(1)
-                    if address_of(scales):
-                        prefetch(scales, coming)
+                    if address_of(all_scales):
+                        prefetch(scales_ahead, coming)
                         scale = scales[slot]
-                    row, ahead = advance(table, slot * width), advance(table, coming * width)
                     _copy_strip(row, ahead, scale, target, first, width, stream)
 
-    return kernel(gather, stored.__name__)
-
-
-# Copying moves bits and computes nothing, so it also serves int64, as pairs of float32.
-copy_rows = _gather(np.float32)
-widen_float16_rows = _gather(np.uint16)
-widen_int8_rows = _gather(np.int8)
+    return kernel(gather, kind.__name__)

@@ -12,7 +12,8 @@ import numpy as np
 
 from keyrow.kernels.cpu.bags import MEAN, SQRTN, SUM, bounds, divisor_of
 from keyrow.kernels.cpu.compiler import Kernel, inline, kernel
-from keyrow.kernels.cpu.lookup import entries_of, find_entries, piece_of
+from keyrow.kernels.cpu.deltas import find_with_any_delta, find_without_delta
+from keyrow.kernels.cpu.lookup import entries_of, keep_ids, piece_of
 from keyrow.kernels.cpu.pointers import (
     Floats,
     Int32s,
@@ -23,8 +24,8 @@ from keyrow.kernels.cpu.pointers import (
     pointer_to,
     prefetch,
 )
-from keyrow.kernels.cpu.records import FLOAT16, INT8, pooling_at
-from keyrow.kernels.cpu.rows import prefetch_row
+from keyrow.kernels.cpu.records import INT8, READ_AS, WITH_DELTA, pooling_at
+from keyrow.kernels.cpu.rows import Rows, place_of, prefetch_row
 from keyrow.kernels.cpu.simd import (
     Span,
     filled,
@@ -38,17 +39,16 @@ from keyrow.kernels.cpu.simd import (
     widen,
 )
 
-# rows, width, slots, the position of the last slot that may be read, weights, scales
-Entries = tuple[Any, int, Int32s, int, Floats, Floats]
+# rows, width, slots, the position of the last slot that may be read, weights
+Entries = tuple[Rows, int, Int32s, int, Floats]
 
 _LOOKAHEAD = 24
 
 
 @inline
 def _row(span: Span, entries: Entries, slot: int) -> Any:
-    rows, width, _, _, _, scales = entries
-    scale = scales[slot] if address_of(scales) else np.float32(1)
-    return widen(load(advance(rows, slot * width), span), scale)
+    row, scales = place_of(entries[0], entries[1], slot)
+    return widen(load(row, span), scales[slot] if address_of(entries[0][1]) else np.float32(1))
 
 
 @inline
@@ -62,10 +62,11 @@ def _weighted_row(span: Span, entries: Entries, i: int) -> Any:
 
 @inline
 def _prefetch_ahead(span: Span, entries: Entries, i: int) -> None:
-    rows, width, slots, end, _, scales = entries
+    rows, width, slots, end, _ = entries
     slot = slots[min(i + _LOOKAHEAD, end)]
-    prefetch_span(advance(rows, slot * width), span)
-    if address_of(scales):
+    row, scales = place_of(rows, width, slot)
+    prefetch_span(row, span)
+    if address_of(rows[1]):
         prefetch(scales, slot)
 
 
@@ -170,8 +171,9 @@ def over_bags(step_name: str, dtype: str, stored: int, fixed_width: int = 0) -> 
     With `fixed_width` it serves that width alone, without loops over tiles, and to the same bits.
     """
     step, real, finds = _STEPS[step_name], getattr(np, dtype), step_name in ("sum", "max")
-    kind = {FLOAT16: np.uint16, INT8: np.int8}.get(stored, real)
-    itemsize, is_scaled = np.dtype(kind).itemsize, stored == INT8
+    kind, has_deltas = READ_AS.get(stored & ~WITH_DELTA, real), bool(stored & WITH_DELTA)
+    itemsize, is_scaled = np.dtype(kind).itemsize, kind is READ_AS[INT8]
+    find = find_with_any_delta if has_deltas else find_without_delta
     # For bags of one id, the general loop spends more on each bag than on its row.
     has_single_loop = step_name == "sum" and fixed_width > 0
 
@@ -181,19 +183,27 @@ def over_bags(step_name: str, dtype: str, stored: int, fixed_width: int = 0) -> 
             pooling = pooling_at(poolings, number)
             begin, end = entries_of(pooling, first_bag, last_bag)
             if finds and pooling.index and not pooling.learns:
-                find_entries(pooling, begin, end)
+                ids, slots = keep_ids(pooling, begin, end)
+                find(pooling, ids, slots, begin, end)
             width, slots = fixed_width or pooling.width, pointer_to(pooling.slots, np.int32)
-            rows, weights = pointer_to(pooling.rows, kind), pointer_to(pooling.weights, real)
-            scales = pointer_to(pooling.scales if is_scaled else 0, np.float32)
+            weights = pointer_to(pooling.weights, real)
+            # What a kernel has no use for is a constant zero, and so costs it nothing.
+            rows = (
+                pointer_to(pooling.rows, kind),
+                pointer_to(pooling.scales if is_scaled else 0, np.float32),
+                pooling.row_count,
+                pooling.row_shift if has_deltas else 0,
+                pooling.scale_shift if has_deltas else 0,
+            )
             for i in range(begin, min(begin + _LOOKAHEAD, end)):
-                row = pointer_to(pooling.rows + slots[i] * width * itemsize, np.uint8)
-                prefetch_row(row, width * itemsize)
-            entries = rows, width, slots, end - 1, weights, scales
+                row, _ = place_of(rows, width, slots[i])
+                prefetch_row(pointer_to(address_of(row), np.uint8), width * itemsize)
+            entries = rows, width, slots, end - 1, weights
             offsets, length = pointer_to(pooling.offsets, np.int64), pooling.length
             matrix = advance(pointer_to(pooling.matrix, real), pooling.column)
             mode, stride, result = pooling.mode, pooling.stride, pointer_to(pooling.result, real)
             if has_single_loop and length == 1 and not (pooling.offsets or pooling.weights):
-                unweighted = rows, width, slots, end - 1, pointer_to(0, real), scales
+                unweighted = rows, width, slots, end - 1, pointer_to(0, real)
                 for bag in range(first_bag, last_bag):
                     step(unweighted, bag, bag + 1, SUM, advance(matrix, bag * stride), result)
                 continue

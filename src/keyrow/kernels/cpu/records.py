@@ -10,8 +10,12 @@ import numpy as np
 from numba import from_dtype, types
 from numba.extending import intrinsic
 
-# How rows are stored: as the output's floats, as float16, or as int8 with a scale for each row.
-AS_OUTPUT, FLOAT16, INT8 = range(3)
+# How rows are stored: as the output's floats, in half precision, or as int8 with a scale a row.
+AS_OUTPUT, FLOAT16, INT8, BFLOAT16 = range(4)
+# The integers as which kernels read them. `simd.widen` knows the same.
+READ_AS = {FLOAT16: np.uint16, BFLOAT16: np.int16, INT8: np.int8}
+# A bit beside those, for rows that a delta may override.
+WITH_DELTA = 4
 # A rule takes at most this many float32 settings.
 SETTINGS = 9
 
@@ -30,6 +34,8 @@ POOLING = np.dtype(
         *_fields("slots index ids kept_ids learns missing"),
         # A mapped table's index may be damaged, so slots from `row_count` on are not found.
         *_fields("rows width stored scales row_count"),
+        # The slots after those are a delta's, whose rows and scales lie so many bytes further on.
+        *_fields("delta_index filter filter_words delta_row_count row_shift scale_shift"),
         # The result or its gradient is `width` columns of the matrix number `output`.
         *_fields("output matrix stride column"),
         # A gradient counts `scale` times towards the record `update`. `result` gets a kernel's own.

@@ -1,18 +1,26 @@
 """Copy whole rows of any dtype by slot. Widths count bytes."""
 
+from typing import Any
+
 import numpy as np
 
 from keyrow.kernels.cpu.compiler import inline, kernel
 from keyrow.kernels.cpu.pointers import (
     CACHE_LINE,
     Bytes,
+    Floats,
     Int32s,
     Int64s,
+    address_of,
     advance,
+    pointer_like,
     pointer_to,
     prefetch,
 )
 from keyrow.kernels.cpu.simd import Span, load, store, tiled
+
+# rows, their scales, the first slot that is a delta's, and the two shifts of `records.POOLING`
+Rows = tuple[Any, Floats, int, int, int]
 
 _LOOKAHEAD = 16
 # Further into a row, the CPU's own prefetcher takes over.
@@ -22,6 +30,15 @@ _PREFETCHED_BYTES = 512
 def grain_for(row_bytes: int) -> int:
     """Rows a piece: enough work to be worth a thread."""
     return max(1, (1 << 17) // max(row_bytes, CACHE_LINE))
+
+
+@inline
+def place_of(rows: Rows, width: int, slot: int) -> tuple[Any, Floats]:
+    """A slot's row of `width` elements, and the array that has its scale at `slot`."""
+    base, scales, first_of_delta, row_shift, scale_shift = rows
+    in_delta = -np.int64(slot >= first_of_delta)
+    row = pointer_like(address_of(advance(base, slot * width)) + (row_shift & in_delta), base)
+    return row, pointer_like(address_of(scales) + (scale_shift & in_delta), scales)
 
 
 @inline

@@ -155,7 +155,10 @@ def filled(_: Any, row: Any, span: Any, value: Any) -> Any:
 
 @intrinsic
 def widen(_: Any, stored: Any, scale: Any) -> Any:
-    """float32 from int8 times `scale`, or from the bits of float16. Floats stay as they are."""
+    """float32 from int8 times `scale`, or from the bits of float16 (uint16) or bfloat16 (int16).
+
+    Floats stay as they are.
+    """
     is_float = isinstance(stored.dtype, types.Float)
     result = stored if is_float else Vector(types.float32, stored.lanes)
 
@@ -164,6 +167,10 @@ def widen(_: Any, stored: Any, scale: Any) -> Any:
         if stored.dtype == types.uint16:
             halves = builder.bitcast(args[0], ir.VectorType(ir.HalfType(), stored.lanes))
             return builder.fpext(halves, floats)
+        if stored.dtype == types.int16:
+            words = ir.VectorType(I32, stored.lanes)
+            shifted = builder.shl(builder.zext(args[0], words), words([16] * stored.lanes))
+            return builder.bitcast(shifted, floats)
         if stored.dtype == types.int8:
             scales = _splat(context, builder, args[1], types.float32, result)
             return builder.fmul(builder.sitofp(args[0], floats), scales)

@@ -1,0 +1,40 @@
+"""A tensor file in memory, shared with every other process that maps it."""
+
+import mmap
+
+import numpy as np
+
+from keyrow.buffers import ask_for_huge_pages
+from keyrow.disk.durable import storage_errors
+from keyrow.disk.tensorfile import TensorReader
+from keyrow.kernels.cpu.xxh64 import Checksum
+
+# A huge page is read from the disk whole, which pays only if the file then stays in memory.
+_MOST_BYTES_ON_HUGE_PAGES = 1 << 30
+# Signals are handled between two pieces.
+_HASHED_BYTES = 16 << 20
+
+
+class MappedFile:
+    """Maps an open file, which may then be closed, or even removed."""
+
+    def __init__(self, reader: TensorReader) -> None:
+        with storage_errors("map", reader.path):
+            memory = mmap.mmap(reader.file.fileno(), reader.size, access=mmap.ACCESS_READ)
+        if reader.size <= _MOST_BYTES_ON_HUGE_PAGES:
+            ask_for_huge_pages(memory)
+        self._bytes, self._reader = np.frombuffer(memory, np.uint8), reader
+        self.entries, self.metadata = reader.entries, reader.metadata
+
+    def bytes_of(self, name: str) -> np.ndarray:
+        """A tensor's bytes, in place."""
+        entry = self.entries[name]
+        return self._bytes[entry.start : entry.start + entry.nbytes]
+
+    def verify(self) -> None:
+        """Check every tensor's checksum. This also spares later lookups their page faults."""
+        for name in self.entries:
+            data, checksum = self.bytes_of(name), Checksum()
+            for start in range(0, len(data), _HASHED_BYTES):
+                checksum.update(data[start : start + _HASHED_BYTES])
+            self._reader.check_sum(name, checksum)
