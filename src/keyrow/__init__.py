@@ -35,6 +35,8 @@ if _TYPE_CHECKING:
     from keyrow.embeddings import Embeddings as Embeddings
     from keyrow.embeddings import Feature as Feature
     from keyrow.errors import KeyrowError as KeyrowError
+    from keyrow.exports.exporting import export as export
+    from keyrow.exports.served import Served as Served
     from keyrow.ids import to_ids as to_ids
     from keyrow.payloads.payload import Payload as Payload
     from keyrow.payloads.payload import PayloadFormat as PayloadFormat
@@ -69,6 +71,8 @@ _HOMES = {
     "stores.publishing": ["publish"],
     "sharding": ["embedding_parallel_lookup", "shard"],
     "checkpoint": ["load", "save", "warm_start"],
+    "exports.exporting": ["export"],
+    "exports.served": ["Served"],
 }
 _MODULES = ["errors", "losses", "metrics", "ops", "optim"]
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

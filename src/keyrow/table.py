@@ -14,11 +14,10 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from keyrow import torch_private
 from keyrow.arguments import flag, one_of, whole_number
-from keyrow.devices import device_named, on_host
+from keyrow.devices import device_named
 from keyrow.errors import InvalidTypeError, InvalidValueError, KeyrowError, UsageError
 from keyrow.ids import id_tensor
-from keyrow.lookups.feature import Feature, Pool
-from keyrow.lookups.plans import Plans
+from keyrow.lookups.table_call import TableCall
 from keyrow.ragged import Ragged
 from keyrow.sources.mapped import MappedTable
 from keyrow.sources.source import Source, fall_back_of, is_sharded
@@ -90,7 +89,7 @@ class Table(nn.Module):
         self._table_state = TableState(
             dim, initial, _checked_seed(seed), limits, waiting, self._parameters
         )
-        self._plans: dict[str | None, Plans] = {}
+        self._call = TableCall(self._table_state)
 
     @property
     def dim(self) -> int:
@@ -121,9 +120,7 @@ class Table(nn.Module):
 
     def forward(self, ids: Tensor | Ragged) -> Any:
         """The rows of ids of any shape, as `(*shape, dim)`; for a `Ragged`, as a `Ragged`."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._look_up)(ids)
-        return self._look_up(ids)
+        return self._call(ids, self.device, self.training)
 
     if TYPE_CHECKING:
 
@@ -179,19 +176,6 @@ class Table(nn.Module):
     def extra_repr(self) -> str:
         return self._table_state.describe()
 
-    def _look_up(self, ids: Tensor | Ragged) -> Tensor | Ragged:
-        pool: Pool = "sum" if isinstance(ids, Tensor) and not ids.is_nested else None
-        if pool not in self._plans:
-            self._plans[pool] = Plans(
-                {"ids": Feature(self._table_state, pool=pool)}, {"ids": "ids"}
-            )
-        plan = self._plans[pool].current(self.device, self.training)
-        if not pool:
-            return plan({"ids": ids}).features["ids"]
-        assert isinstance(ids, Tensor)
-        rows: Any = plan({"ids": ids if ids.dim() == 1 else on_host(ids).reshape(-1)}).joined
-        return rows if ids.dim() == 1 else rows.view(*ids.shape, self.dim)
-
     def __setattr__(self, name: str, value: Any) -> None:
         if name == ANCHOR and "_table_state" in vars(self):
             anchors.before_replacing(self, self._table_state, value)
@@ -241,7 +225,7 @@ class Table(nn.Module):
         if (own := self._table_state).distribution.is_sharded:
             raise UsageError("a sharded table cannot be copied or pickled; use keyrow.save")
         state = {
-            k: v for k, v in super().__getstate__().items() if k not in ("_table_state", "_plans")
+            k: v for k, v in super().__getstate__().items() if k not in ("_table_state", "_call")
         }
         entries = state_dicts.entries_of(own)
         state |= {"_dim": own.dim, "_initial": own.initial, "_seed": own.seed}
@@ -255,7 +239,7 @@ class Table(nn.Module):
         super().__setstate__({name: state[name] for name in state if name not in own})
         dim, initial, seed, limits, waiting = map(state.__getitem__, names)
         self._table_state = TableState(dim, initial, seed, limits, waiting, self._parameters)
-        self._plans = {}
+        self._call = TableCall(self._table_state)
         entries, sharing = state["_storage"], state.get("_sharing")
         if isinstance(entries, bytes):  # its dense parameters are shared with the parent's
             entries, sharing = pickle.loads(entries), torch.empty(1, device="cpu").share_memory_()

@@ -38,6 +38,26 @@ class MappedTables:
         return kr.MappedTable(folder).read([7])[0].item()
 
 
+class Exports(Checkpoints):
+    """Only one version is kept, so each must be safe before the one before it goes."""
+
+    def write(self, folder, version):
+        self.table.write([version], [[float(version)]])
+        kr.export(folder, self.table, incremental=self.incremental, keep=1)
+
+    def read(self, folder):
+        """Every version that has a manifest is whole."""
+        kept = sorted(int(path.stem[-6:]) for path in folder.glob("version-*.json"))
+        for version in kept:
+            try:
+                served = kr.Served(folder, kr.Table(1), version=version, verify=True)
+            except FileNotFoundError as error:
+                return str(error)
+            with served.pinned() as table:
+                assert contents(table) == {n: [n] for n in range(1, version + 1)}
+        return max(kept, default=None)
+
+
 def first(root, write):
     disk = Disk(root)
     with disk.recording():
@@ -76,6 +96,8 @@ STORES = {
     "full": Checkpoints,
     "incremental": lambda: Checkpoints(incremental=True),
     "mapped": MappedTables,
+    "export": Exports,
+    "delta": lambda: Exports(incremental=True),
 }
 HISTORIES = [
     first,

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import keyrow as kr
-from keyrow.checkpoint import verifying
+from keyrow.disk import verified
 from tests.checkpoint.jobs import Job
 from tests.faults import file_size_limit, flip_byte, killed_at_call, start_child
 from tests.reference import contents, table_of
@@ -145,7 +145,7 @@ def cut_short(path):
 def test_an_increment_never_builds_on_damage(tmp_path, damage, file, was_verified, monkeypatch):
     job = Job().train(1).save(tmp_path).train(1).save(tmp_path, incremental=True)
     if was_verified:
-        monkeypatch.setattr(verifying, "_COARSEST_CLOCK_NS", 0)
+        monkeypatch.setattr(verified, "_COARSEST_CLOCK_NS", 0)
         job.save(tmp_path, incremental=True)
         time.sleep(0.02)  # a tick of the file system's clock
     damage(path := sorted(tmp_path.glob("*/*.safetensors"))[file])
@@ -163,7 +163,7 @@ def bytes_read_by(work, monkeypatch):
 
 
 def test_increments_verify_an_untouched_file_only_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(verifying, "_COARSEST_CLOCK_NS", 0)
+    monkeypatch.setattr(verified, "_COARSEST_CLOCK_NS", 0)
     table = kr.Table(100)
     table(torch.arange(10_000))
     kr.save(tmp_path, table)

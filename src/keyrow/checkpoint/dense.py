@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from keyrow import torch_private
 from keyrow.checkpoint import optimizer_states as optimizers
-from keyrow.checkpoint.job import TrainingJob, check_names
+from keyrow.checkpoint.job import TrainingJob
 from keyrow.errors import InvalidValueError, UsageError
 from keyrow.sharding import dtensors
 from keyrow.tables import snapshot
@@ -40,7 +40,7 @@ def refuse_unloadable(job: TrainingJob) -> None:
 def check(job: TrainingJob, saved: State) -> None:
     """Refuse other names or shapes than the model's."""
     own = state_of(job)
-    check_names("weights", own, saved)
+    job.check_names("weights", own, saved)
     for name, value in own.items():
         if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
             continue
@@ -48,7 +48,7 @@ def check(job: TrainingJob, saved: State) -> None:
         if shape != value.shape and not _may_resize(job, name):
             raise InvalidValueError(
                 f"{name} has shape {tuple(value.shape)} in the model, but "
-                f"{shape and tuple(shape)} in the checkpoint"
+                f"{shape and tuple(shape)} in the {job.HOLDER}"
             )
 
 
@@ -61,12 +61,13 @@ def load(
     rank cuts its own shards out of whole tensors, so this is not collective.
     """
     undo.callback(_put_back, job, {**saved, **_copy_of(state_of(job))})
-    _load_model(job, saved)
+    load_model(job, saved)
     for optimizer, state in zip(job.optimizers, optimizer_states, strict=True):
         optimizers.load(job, optimizer, state, saved, undo)
 
 
-def _load_model(job: TrainingJob, saved: State) -> None:
+def load_model(job: TrainingJob, saved: State) -> None:
+    """Only the weights, and with no way back."""
     with snapshot.without_tables():
         for own in filter(_is_expanded, job.model.state_dict(keep_vars=True).values()):
             own.data = own.data.contiguous()  # nothing can be copied into it otherwise
@@ -111,7 +112,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def _put_back(job: TrainingJob, before: State) -> None:
     with suppress(Exception):  # the same hook may raise again, but only after all that came before
-        _load_model(job, before)
+        load_model(job, before)
 
 
 def _may_resize(job: TrainingJob, name: str) -> bool:

@@ -3,7 +3,7 @@
 Names leave out what DDP and `torch.compile` add, so a model loads with or without its wrappers.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +20,7 @@ from keyrow.optim.combined import parts_of
 from keyrow.sharding.rank_group import RankGroup
 from keyrow.sharding.static import is_shard
 from keyrow.sources.source import Source
-from keyrow.tables.state import named_tables, state_of
+from keyrow.tables.state import TableState, named_tables, state_of
 from keyrow.torch_private import submodules_of
 
 # These keep no state. Another wrapper, such as a Lookahead, may, and so is an optimizer of its own.
@@ -28,6 +28,9 @@ _TRAINERS_WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOpti
 
 
 class TrainingJob:
+    # What errors call that which the job is compared with, and what they advise.
+    HOLDER, WAY_OUT = "checkpoint", "If the model has changed, use keyrow.warm_start."
+
     def __init__(self, model: nn.Module, optimizers: Any, loader: Loader | None) -> None:
         if not isinstance(model, nn.Module):
             raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}")
@@ -44,6 +47,11 @@ class TrainingJob:
             raise InvalidTypeError(f"loader must be a keyrow.Loader, not {type(loader).__name__}")
         self.tables = {self.plain(name): table for name, table in named_tables(model).items()}
         self.peers = RankGroup.holding(self.tables.values()) or RankGroup.of()
+
+    def own_tables(self) -> dict[str, TableState]:
+        """Those that this rank has to write. An unsharded table is the same on every rank."""
+        is_first = self.peers.rank == 0
+        return {n: t for n, t in self.tables.items() if t.distribution.is_sharded or is_first}
 
     def meet(self, purpose: str) -> None:
         """Refuse ranks that a signal or an exception has brought here from different calls."""
@@ -72,9 +80,24 @@ class TrainingJob:
             "tables": {name: table.distribution.size for name, table in self.tables.items()},
             "optimizers": [self.describe(optimizer) for optimizer in self.optimizers],
             "loader": None if self.loader is None else self.loader.state_dict(),
-            "aliases": self.aliases.groups,
-            "pooled": self.pooled_features(),
+            **self.names(),
         }
+
+    def names(self) -> dict[str, Any]:
+        """What a `Matcher` needs to know of the model, besides its tables."""
+        return {"aliases": self.aliases.groups, "pooled": self.pooled_features()}
+
+    def check_names(self, what: str, own: Collection[str], saved: Collection[str]) -> None:
+        """Refuse names that only one side has."""
+        for side, other, names in (
+            ("model", self.HOLDER, set(own).difference(saved)),
+            (self.HOLDER, "model", set(saved).difference(own)),
+        ):
+            if names:
+                raise InvalidValueError(
+                    f"the {side} has {what} that the {other} lacks: {listed(sorted(names))}. "
+                    + self.WAY_OUT
+                )
 
     def pooled_features(self) -> dict[str, list[str]]:
         """For each `Embeddings`, the features in the order of `concat()`."""
@@ -134,18 +157,6 @@ class TrainingJob:
             # Those of a TorchScript module have no `get`.
             module = children[step] if step in children else None  # noqa: SIM401
         return ".".join(kept)
-
-
-def check_names(what: str, own: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-    for side, other, names in (
-        ("model", "checkpoint", own.keys() - saved.keys()),
-        ("checkpoint", "model", saved.keys() - own.keys()),
-    ):
-        if names:
-            raise InvalidValueError(
-                f"the {side} has {what} that the {other} lacks: {listed(sorted(names))}. "
-                "If the model has changed, use keyrow.warm_start."
-            )
 
 
 def _bare(optimizer: Any) -> Optimizer:

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from keyrow.checkpoint import dense, manifest
 from keyrow.checkpoint.applying import Loaded, apply
-from keyrow.checkpoint.job import TrainingJob, check_names
+from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.matching import Matcher
-from keyrow.checkpoint.names import joined, listed
+from keyrow.checkpoint.names import joined
 from keyrow.checkpoint.optimizer_twins import take_twin
 from keyrow.checkpoint.reading import Checkpoint
 from keyrow.checkpoint.restoring import restore
@@ -44,9 +44,9 @@ def load(
 def _read(job: TrainingJob, checkpoint: Checkpoint) -> Loaded:
     contents, matcher = checkpoint.contents, Matcher(job, checkpoint.contents, {})
     saved_dense = checkpoint.tree(manifest.SHARED, "dense")
-    new_names = _new_weight_names(job, matcher, saved_dense)
+    new_names = matcher.new_weight_names(saved_dense)
     loaded = Loaded(checkpoint.tree(manifest.SHARED, "extra"), warnings=matcher.reorderings())
-    tables = _saved_tables(job, matcher, contents)
+    tables = matcher.tables_one_to_one(job.tables)
     loaded.dense = {new_names.get(name, name): value for name, value in saved_dense.items()}
     dense.check(job, loaded.dense)
 
@@ -74,32 +74,3 @@ def _read(job: TrainingJob, checkpoint: Checkpoint) -> Loaded:
         loaded.swaps.append(restore(job.tables[name], checkpoint, saved, state).commit)
     checkpoint.verify(job.peers.rank, job.peers.size)
     return loaded
-
-
-def _saved_tables(job: TrainingJob, matcher: Matcher, contents: dict[str, Any]) -> dict[str, str]:
-    """The saved table for each of the model's, one to one."""
-    tables, takers = matcher.tables(job.tables), dict[str, str]()
-    for name, saved in tables.items():
-        if takers.setdefault(saved, name) != name:
-            raise InvalidValueError(
-                f"the tables {listed([takers[saved], name])} were saved as one, {saved!r}; share "
-                "it again, or give each a copy with keyrow.warm_start"
-            )
-    trained = {
-        takers.get(saved, saved): None
-        for saved in contents["tables"]
-        if saved in takers or not matcher.is_read_only_now(saved)
-    }
-    check_names("tables", job.tables, trained)
-    return tables
-
-
-def _new_weight_names(job: TrainingJob, matcher: Matcher, saved: dense.State) -> dict[str, str]:
-    """The model's name for each saved weight that it holds under an alias only."""
-    own = dense.state_of(job)
-    strays = [name for name in own if name not in saved], [n for n in saved if n not in own]
-    new_names: dict[str, str] = {}
-    for name, candidates in matcher.candidates(*strays).items():
-        if free := [other for other in candidates if other not in new_names]:
-            new_names[free[0]] = name
-    return new_names

@@ -1,23 +1,20 @@
 """The manifest, which alone says what belongs to a checkpoint. Replacing it commits a save."""
 
-import json
-import os
 import re
 import secrets
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from keyrow.disk import durable
-from keyrow.disk.tensorfile import TensorReader, checksum_of
+from keyrow.disk.manifests import ManifestFormat, NewerFormatError
+from keyrow.disk.tensorfile import TensorReader
 from keyrow.errors import FormatError, MissingFileError, StorageError
 
 FILE_NAME = "manifest.json"
-FORMAT, VERSION = "keyrow.checkpoint", 1
+FORMAT = ManifestFormat("keyrow.checkpoint", 1, "a checkpoint")
 SHARED = "shared.safetensors"
 
-_PARTIAL = f".{FILE_NAME}.partial"
 _SAVE_NAME = re.compile(r"save-[0-9]{6,}-[0-9a-f]{16}")
 
 
@@ -57,15 +54,10 @@ def read(folder: Path) -> list[Save]:
         raise MissingFileError(
             f"there is no finished checkpoint at {folder}: it has no {FILE_NAME}"
         )
-    document = _document(path)
-    if document is not None and document.pop("checksum", None) == _checksum(document):
-        _check_kind(path, document)
-        chain = [Save(**save) for save in document["saves"]]
-        if chain and all(_SAVE_NAME.fullmatch(save.name) for save in chain):
-            return chain
-    elif document is not None and "format" in document:
-        _check_kind(path, document)
-    raise FormatError(f"{path} is damaged, or is not the manifest of a checkpoint. Restore it.")
+    chain = [Save(**save) for save in FORMAT.read(path)["saves"]]
+    if not chain or not all(_SAVE_NAME.fullmatch(save.name) for save in chain):
+        raise FORMAT.damaged(path)
+    return chain
 
 
 def read_for_writing(folder: Path) -> list[Save]:
@@ -75,11 +67,10 @@ def read_for_writing(folder: Path) -> list[Save]:
         chain = read(folder)
     except MissingFileError:
         chain = []
+    except NewerFormatError:
+        raise
     except FormatError:
-        document = _document(path) or {}
-        if document.get("format") == FORMAT:
-            _check_kind(path, document)
-        elif not is_in(folder):
+        if not (FORMAT.is_claimed_by(path) or is_in(folder)):
             raise StorageError(
                 f"{path} belongs to something else; save to another folder"
             ) from None
@@ -93,8 +84,6 @@ def read_for_writing(folder: Path) -> list[Save]:
 
 def commit(folder: Path, chain: list[Save]) -> None:
     """Make `chain` the checkpoint, once the files of its last save are synced."""
-    document = {"format": FORMAT, "version": VERSION, "saves": [asdict(save) for save in chain]}
-    text = json.dumps({**document, "checksum": _checksum(document)}, indent=1) + "\n"
     with durable.storage_errors("write", folder / FILE_NAME):
         for name in chain[-1].files:
             if not (folder / chain[-1].name / name).is_file():
@@ -103,15 +92,8 @@ def commit(folder: Path, chain: list[Save]) -> None:
                     "one folder on a shared file system"
                 )
         durable.sync_folder(folder / chain[-1].name)
-        durable.sync_folder(folder)
-        if not (folder / FILE_NAME).exists():
-            durable.sync_parents(folder)
-        with (folder / _PARTIAL).open("w") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(folder / _PARTIAL, folder / FILE_NAME)
-        durable.sync_folder(folder)
+    path = folder / FILE_NAME
+    FORMAT.write(path, {"saves": [asdict(save) for save in chain]}, is_first=not path.exists())
     remove_all_but(folder, chain)
 
 
@@ -124,27 +106,3 @@ def remove_all_but(folder: Path, chain: list[Save]) -> None:
 def _others(folder: Path, chain: list[Save]) -> list[Path]:
     kept = {save.name for save in chain}
     return [e for e in folder.iterdir() if _SAVE_NAME.fullmatch(e.name) and e.name not in kept]
-
-
-def _document(path: Path) -> dict[str, Any] | None:
-    with durable.storage_errors("read", path):
-        data = path.read_bytes()
-    try:
-        document = json.loads(data)
-    except (ValueError, RecursionError):
-        return None
-    return document if isinstance(document, dict) else None
-
-
-def _check_kind(path: Path, document: dict[str, Any]) -> None:
-    if document.get("format") != FORMAT:
-        raise FormatError(f"{path} is damaged, or is not the manifest of a checkpoint")
-    if isinstance(version := document.get("version"), int) and version > VERSION:
-        raise FormatError(
-            f"{path} has format version {version}, and this keyrow reads up to {VERSION}; "
-            "upgrade keyrow"
-        )
-
-
-def _checksum(document: dict[str, Any]) -> str:
-    return checksum_of(json.dumps(document, sort_keys=True, separators=(",", ":")).encode())

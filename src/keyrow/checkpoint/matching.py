@@ -1,8 +1,9 @@
 """Which saved table or weight belongs to which of the model's, by any name that either has."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from keyrow.checkpoint import dense
 from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.names import Aliases, joined, listed, moved, prefixes_of
 from keyrow.embeddings import attribute_name
@@ -47,6 +48,33 @@ class Matcher:
             if len(saved) > 1:
                 raise self.clash("table", name, saved)
         return {name: saved[0] for name, saved in found.items()}
+
+    def tables_one_to_one(self, own: Collection[str]) -> dict[str, str]:
+        """The same, where none may be left over, unless a read-only source has its place."""
+        tables, takers = self.tables(own), dict[str, str]()
+        for name, saved in tables.items():
+            if takers.setdefault(saved, name) != name:
+                raise InvalidValueError(
+                    f"the tables {listed([takers[saved], name])} were saved as one, {saved!r}; "
+                    "share it again, or give each a copy with keyrow.warm_start"
+                )
+        trained = [
+            takers.get(saved, saved)
+            for saved in self._contents["tables"]
+            if saved in takers or not self.is_read_only_now(saved)
+        ]
+        self._job.check_names("tables", own, trained)
+        return tables
+
+    def new_weight_names(self, saved: dense.State) -> dict[str, str]:
+        """The model's name for each saved weight that it holds under an alias only."""
+        own = dense.state_of(self._job)
+        strays = [name for name in own if name not in saved], [n for n in saved if n not in own]
+        new_names: dict[str, str] = {}
+        for name, candidates in self.candidates(*strays).items():
+            if free := [other for other in candidates if other not in new_names]:
+                new_names[free[0]] = name
+        return new_names
 
     def clash(self, kind: str, own: str, saved: list[str]) -> InvalidValueError:
         shared = self._job.aliases.of(own)

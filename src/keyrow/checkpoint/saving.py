@@ -6,6 +6,7 @@ import shutil
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,8 @@ from keyrow.checkpoint import dense, gathering, manifest, trees
 from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.manifest import Save
 from keyrow.checkpoint.random_state import random_state
-from keyrow.checkpoint.verifying import damage_in
 from keyrow.data.loader import Loader
-from keyrow.disk import durable
+from keyrow.disk import durable, verified
 from keyrow.disk.tensorfile import TensorWriter
 from keyrow.errors import InvalidValueError, KeyrowError
 from keyrow.sharding import dtensors
@@ -74,11 +74,7 @@ def save_job(
 
     Pending gradients are never saved: `allow_pending` is for a resume that repeats their step.
     """
-    peers = job.peers
-    # An unsharded table is the same on every rank.
-    tables = {
-        name: t for name, t in job.tables.items() if t.distribution.is_sharded or not peers.rank
-    }
+    peers, tables = job.peers, job.own_tables()
 
     def begin_period() -> None:
         if not allow_pending:
@@ -147,7 +143,12 @@ def _can_follow(chain: list[Save], tables: dict[str, TableState], peers: RankGro
 
 
 def _is_sound(folder: Path, chain: list[Save], peers: RankGroup) -> bool:
-    findings = peers.agree(lambda: damage_in(folder, chain, peers.rank, peers.size))
+    share = {
+        folder / save.name / file: partial(save.open, folder, file)
+        for save in chain
+        for file in sorted(save.files)[peers.rank :: peers.size]
+    }
+    findings = peers.agree(lambda: verified.damage_in(folder, share))
     if damage := next(filter(None, findings), None):
         warnings.warn(f"all rows are saved, since no increment can follow: {damage}", stacklevel=4)
     return damage is None
@@ -184,8 +185,7 @@ def _write(
     path: Path, tensors: dict[str, Tensor], fields: dict[str, tuple[AnyColumn, np.ndarray]]
 ) -> str:
     ranks = {name: tensor.dim() for name, tensor in tensors.items()} | dict.fromkeys(fields, 2)
-    metadata = {"format": manifest.FORMAT, "version": str(manifest.VERSION)}
-    with TensorWriter(path, ranks, metadata) as writer:
+    with TensorWriter(path, ranks, manifest.FORMAT.metadata) as writer:
         for name, (column, slots) in fields.items():
             writer.declare(name, column.dtype, (len(slots), column.width))
             size = _PIECE_BYTES if column.device.type == "cpu" else _DEVICE_PIECE_BYTES

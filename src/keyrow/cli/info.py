@@ -1,4 +1,4 @@
-"""`keyrow info`: describe a mapped table, a checkpoint or a data file."""
+"""`keyrow info`: describe a mapped table, a checkpoint, an export or a data file."""
 
 import dataclasses
 import json
@@ -13,14 +13,17 @@ _SAMPLE_ROWS = 4096
 
 
 def info(
-    path: Annotated[str, typer.Argument(help="A mapped table, a checkpoint, or data files.")],
+    path: Annotated[
+        str, typer.Argument(help="A mapped table, a checkpoint, an export, or data files.")
+    ],
     as_json: common.Json = False,
     delimiter: common.Delimiter = None,
     encoding: common.Encoding = None,
     names: common.Names = None,
     decimal: common.Decimal = None,
 ) -> None:
-    """Describe and verify a mapped table or a checkpoint, or suggest columns= for a data file."""
+    """Describe and verify what keyrow has stored, or suggest columns= for a data file."""
+    from keyrow.exports import versions
     from keyrow.sources.mapped_format import FILE_NAME
 
     text = {"delimiter": delimiter, "encoding": encoding, "names": names, "decimal": decimal}
@@ -28,6 +31,9 @@ def info(
     if (folder / FILE_NAME).exists() or common.is_checkpoint(folder):
         common.refuse_unused("a mapped table or a checkpoint", **text)
         facts = _mapped(folder) if (folder / FILE_NAME).exists() else _checkpoint(folder)
+    elif versions.is_in(folder):
+        common.refuse_unused("an export", **text)
+        facts = _export(folder)
     else:
         facts = _data(path, common.csv_of(**text))
     print(json.dumps(facts, indent=2) if as_json else "\n".join(_lines(facts)))
@@ -70,13 +76,45 @@ def _checkpoint(folder: Path) -> dict[str, Any]:
         )
     return {
         "kind": "checkpoint",
-        "version": manifest.VERSION,
+        "version": manifest.FORMAT.version,
         "ranks": chain[-1].world_size,
         "increments": len(chain) - 1,
         "bytes": size,
         "optimizers": [optimizer["class"] for optimizer in contents["optimizers"]],
         "loader": contents["loader"] and {k: contents["loader"][k] for k in ("epoch", "batch")},
         "tables": tables,
+        "checksums": "verified",
+    }
+
+
+def _export(folder: Path) -> dict[str, Any]:
+    """The tables are the newest version's. Every kept version is verified."""
+    from keyrow.exports import versions
+    from keyrow.exports.manifest import FORMAT, Manifest
+
+    sizes = {}
+
+    def verified(manifest: Manifest) -> Manifest:
+        for file in manifest.files:
+            if file not in sizes:
+                with file.open(folder) as reader:
+                    reader.verify_all()
+                sizes[file] = reader.size
+        return manifest
+
+    newest = versions.open_version(folder, None, verified)
+    older = [number for number in versions.numbers_in(folder) if number < newest.number]
+    kept = [*(versions.open_version(folder, number, verified) for number in older), newest]
+    return {
+        "kind": "export",
+        "version": FORMAT.version,
+        "newest": newest.number,
+        "kept": [f"{m.number} ({f'delta on {m.base}' if m.delta else 'full'})" for m in kept],
+        "bytes": sum(sizes.values()),
+        "tables": {
+            name or "(the model itself)": {"rows": t.rows, "dim": t.dim, "dtype": t.dtype}
+            for name, t in newest.tables.items()
+        },
         "checksums": "verified",
     }
 

@@ -52,6 +52,14 @@ class RankGroup:
                 dist.all_gather_object(values, value, self.group)
         return values
 
+    def gather_on_first(self, value: T) -> list[T]:
+        """On rank 0, every rank's value, which may be large. The others get none."""
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            with peer_errors():
+                dist.gather_object(value, values or None, group=self.group, group_dst=0)
+        return values
+
     def agree(self, work: Callable[[], T], *, only: int | None = None) -> list[T]:
         """Every rank's `work()`, or that of the rank `only`. If one fails, all raise."""
         own: BaseException | None = None

@@ -118,3 +118,6 @@ class MappedRows:
 def rows_of(source: object) -> MappedRows | None:
     """The rows of a source that has them mapped; None for any other."""
     return None
+
+
+rows_of.register(MappedRows, lambda rows: rows)

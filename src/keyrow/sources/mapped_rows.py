@@ -1,5 +1,6 @@
 """Rows as a mapped table stores them. A value that the stored dtype would ruin is refused."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,17 @@ class BadRowError(InvalidValueError):
         return f"rows[{self.row}, {self.column}]: {self.reason}"
 
 
-def stored_dtype(dtype: Any) -> torch.dtype:
+def stored_dtype(dtype: Any, choices: Collection[str] = STORED_DTYPES) -> torch.dtype:
     """The argument `dtype`, as torch, NumPy or a string spells it."""
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    if name not in STORED_DTYPES:
-        raise InvalidValueError(f"dtype must be one of {', '.join(STORED_DTYPES)}, not {dtype!r}")
+    if name not in choices:
+        raise InvalidValueError(f"dtype must be one of {', '.join(choices)}, not {dtype!r}")
     return STORED_DTYPES[name]
+
+
+def float_dtype(dtype: Any) -> torch.dtype:
+    """The same, for rows of floats."""
+    return stored_dtype(dtype, [name for name in STORED_DTYPES if name != "int64"])
 
 
 def default_dtype(rows: Tensor) -> torch.dtype:

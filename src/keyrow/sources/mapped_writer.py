@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -55,7 +55,7 @@ class RowsWriter:
     ) -> None:
         self._writer, self._prefix, self._dtype, self.count = writer, delta or "", dtype, 0
         # What follows the rows in the file waits on disk until their number is known.
-        spool = partial(tempfile.TemporaryFile, dir=writer.path.parent, buffering=0)
+        spool: Any = partial(tempfile.TemporaryFile, dir=writer.path.parent, buffering=0)
         self._ids, self._scales, self._index = (cleanup.enter_context(spool()) for _ in range(3))
         if self._prefix:
             self._align("start")

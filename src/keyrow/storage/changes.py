@@ -41,6 +41,11 @@ class Changes:
         if len(self.versions) > _VERSIONS_KEPT:
             self._forget_before(min(self.versions.values()) + 1)
 
+    def forget(self, version: str) -> None:
+        """Drop a version, and the removals that no other needs."""
+        self.versions.pop(version, None)
+        self._forget_before(min(self.versions.values(), default=self.period))
+
     def name_last_period(self, save: str) -> None:
         """Note that a checkpoint holds the table as it was when the last period ended."""
         self.saves = dict([*self.saves.items(), (save, self.period - 1)][-_VERSIONS_KEPT:])

@@ -69,15 +69,15 @@ class Initial:
         """The distribution to draw from; None for the uniform one."""
         return _normal_quantiles() if self.kind == "normal" else None
 
-    def fill_in(self, ids: np.ndarray, rows: Tensor, found: np.ndarray) -> None:
-        """Complete the rows and the mask of a table's `read` with what the source has."""
-        assert self.source is not None
-        if len(missing := np.flatnonzero(~found)):
-            pretrained = Pretrained(self.source)
-            pretrained.read(pretrained.unread(ids[missing]))
-            found[missing], values = pretrained.rows_of(ids[missing])
-            places = torch.from_numpy(missing[found[missing]])
-            rows[send(places, rows.device)] = send(values, rows.device)
+
+def fill_in(source: Source, ids: np.ndarray, rows: Tensor, found: np.ndarray) -> None:
+    """Complete the rows and the mask of a table's `read` with what a source has."""
+    if len(missing := np.flatnonzero(~found)):
+        pretrained = Pretrained(source)
+        pretrained.read(pretrained.unread(ids[missing]))
+        found[missing], values = pretrained.rows_of(ids[missing])
+        places = torch.from_numpy(missing[found[missing]])
+        rows[send(places, rows.device)] = send(values, rows.device)
 
 
 class Pretrained:

@@ -16,7 +16,7 @@ from keyrow.storage.columns import ColumnSpec, First
 from keyrow.storage.storage import Storage
 from keyrow.tables import claims
 from keyrow.tables.distribution import Distribution
-from keyrow.tables.initial import Initial
+from keyrow.tables.initial import Initial, fill_in
 
 ANCHOR = "_anchor"
 
@@ -124,8 +124,8 @@ class TableState:
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         rows, found = self.read_own(ids.numpy())
-        if self.initial.fall_back:
-            self.initial.fill_in(ids.numpy(), rows, found)
+        if (source := self.initial.fall_back_source) is not None:
+            fill_in(source, ids.numpy(), rows, found)
         return rows, send(torch.from_numpy(found), rows.device)
 
     def write(self, ids: np.ndarray, rows: Tensor) -> None:

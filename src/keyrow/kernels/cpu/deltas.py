@@ -27,7 +27,7 @@ IDS_A_WORD = 4
 
 
 @inline
-def _bits_of(key: int) -> int:
+def _bits_of(key: int) -> np.int64:
     hashed = np.int64(splitmix64(key))
     low = 1 << (hashed & 63) | 1 << (hashed >> 6 & 63)
     return low | 1 << (hashed >> 12 & 63) | 1 << (hashed >> 18 & 63)
@@ -77,7 +77,7 @@ def _find_through_filter(table: Any, ids: Int64s, slots: Int32s, start: int, sto
         buckets, size = delta if sign else base, delta_size if sign else base_size
         slot = slot_of(buckets, size, slots[i] ^ sign, ids[i])
         if slot & sign < 0:  # the filter was wrong
-            slot, sign = slot_of(base, base_size, home_of(ids[i], base_size), ids[i]), 0
+            slot, sign = slot_of(base, base_size, home_of(ids[i], base_size), ids[i]), np.int64(0)
         # In a delta, the numbers past its rows are those of removed ids.
         has_row = np.uint64(slot) < np.uint64(delta_rows if sign else base_rows)
         slots[i] = slot + (base_rows & sign) if has_row else MISSING

@@ -1,0 +1,107 @@
+"""Build the model of a version: a copy of the user's, with that version's weights and rows."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from keyrow.checkpoint import dense, trees
+from keyrow.checkpoint.job import TrainingJob
+from keyrow.checkpoint.matching import Matcher
+from keyrow.disk.tensorfile import TensorReader
+from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
+from keyrow.exports.copying import eval_copy
+from keyrow.exports.manifest import Manifest, path_of
+from keyrow.exports.served_table import ServedTable
+from keyrow.sources.mapped_reader import MappedRows
+from keyrow.sources.source import fall_back_of
+from keyrow.tables.state import tables_in
+
+
+class _ServingJob(TrainingJob):
+    HOLDER, WAY_OUT = "export", "Build the model with the code that built the exported one."
+
+
+class _Vacancy(nn.Module):
+    """The place of a table, and the little that a served one takes over from it."""
+
+    def __init__(self, table: Any) -> None:
+        super().__init__()
+        self.dim, self.device = table.dim, table.device
+
+
+class Blueprint:
+    """A private copy of the model without its tables, so that the user's may change or go."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}")
+        _refuse_unfit(model)
+        vacancies = {table: _Vacancy(table) for table in tables_in([model]).values()}
+        self._model = eval_copy(model, vacancies.items())
+        self._job = _ServingJob(self._model, (), None)
+        self._vacancies = {
+            self._job.plain(name): part
+            for name, part in self._model.named_modules()
+            if isinstance(part, _Vacancy)
+        }
+        self._fall_backs = {
+            vacancy: vacancies.get(source, source) if isinstance(source, nn.Module) else source
+            for table, vacancy in vacancies.items()
+            if (source := fall_back_of(table)) is not None
+        }
+
+    def build(
+        self, folder: Path, manifest: Manifest, reader: TensorReader, rows: Mapping[str, MappedRows]
+    ) -> nn.Module:
+        """`reader` has the version's dense file, and `rows` are by the names that were exported."""
+        matcher = Matcher(self._job, trees.read(reader, "contents") | {"tables": rows}, {})
+        state = trees.read(reader, "dense")
+        try:
+            names = matcher.tables_one_to_one(self._vacancies)
+            new_names = matcher.new_weight_names(state)
+            state = {new_names.get(name, name): value for name, value in state.items()}
+            dense.check(self._job, state)
+            model = eval_copy(self._model, self._tables(manifest, names, rows).items())
+            dense.load_model(_ServingJob(model, (), None), state)
+        except InvalidValueError as error:
+            path = path_of(folder, manifest.number)
+            raise InvalidValueError(f"cannot serve {path}: {error}") from None
+        for message in matcher.reorderings():
+            warnings.warn(message, stacklevel=6)
+        return model
+
+    def _tables(
+        self, manifest: Manifest, names: Mapping[str, str], rows: Mapping[str, MappedRows]
+    ) -> dict[_Vacancy, ServedTable]:
+        exported = {vacancy: names[name] for name, vacancy in self._vacancies.items()}
+        tables: dict[Any, ServedTable] = {}
+        # A table that others fall back to comes before them.
+        for vacancy in sorted(exported, key=self._fall_back_depth):
+            name, source = exported[vacancy], self._fall_backs.get(vacancy)
+            if (dim := rows[name].dim) != vacancy.dim:
+                raise InvalidValueError(
+                    f"the table {name!r} has width {vacancy.dim} in the model, but {dim} in the "
+                    "export"
+                )
+            source = tables[source] if isinstance(source, _Vacancy) else source
+            count = manifest.tables[name].rows
+            tables[vacancy] = ServedTable(rows[name], count, vacancy.device, source)
+        return tables
+
+    def _fall_back_depth(self, vacancy: _Vacancy) -> int:
+        source = self._fall_backs.get(vacancy)
+        return 1 + self._fall_back_depth(source) if isinstance(source, _Vacancy) else 0
+
+
+def _refuse_unfit(model: nn.Module) -> None:
+    if any(isinstance(part, ServedTable) for part in model.modules()):
+        raise UsageError("this model is served already; pass one whose tables are keyrow.Tables")
+    for name, tensor in *model.named_parameters(), *model.named_buffers():
+        if tensor.is_meta:
+            raise UsageError(
+                f"{name} is on the meta device, where nothing can be loaded; "
+                "build the model on the device that will serve it"
+            )

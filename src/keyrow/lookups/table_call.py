@@ -1,0 +1,35 @@
+"""What calling a table does: the rows of ids of any shape, without pooling."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keyrow.devices import on_host
+from keyrow.lookups.feature import Feature, Pool
+from keyrow.lookups.plans import Plans
+from keyrow.ragged import Ragged
+from keyrow.sources.source import Source
+
+
+class TableCall:
+    """`source` is not the module that has this call, which would then outlive its last user."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._plans: dict[Pool, Plans] = {}
+
+    def __call__(self, ids: Any, device: torch.device, is_training: bool) -> Tensor | Ragged:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._look_up)(ids, device, is_training)
+        return self._look_up(ids, device, is_training)
+
+    def _look_up(self, ids: Any, device: torch.device, is_training: bool) -> Tensor | Ragged:
+        pool: Pool = "sum" if isinstance(ids, Tensor) and not ids.is_nested else None
+        if pool not in self._plans:
+            self._plans[pool] = Plans({"ids": Feature(self._source, pool=pool)}, {"ids": "ids"})
+        plan = self._plans[pool].current(device, is_training)
+        if not pool:
+            return plan({"ids": ids}).features["ids"]
+        rows: Any = plan({"ids": ids if ids.dim() == 1 else on_host(ids).reshape(-1)}).joined
+        return rows if ids.dim() == 1 else rows.view(*ids.shape, self._source.dim)
