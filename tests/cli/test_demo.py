@@ -28,6 +28,9 @@ def test_a_resumed_run_through_a_store_equals_a_plain_one(keyrow, real_data, tmp
     plain = run("--epochs", 2)
     run("--epochs", 1, "--checkpoint", tmp_path)
     resumed = run("--epochs", 2, "--checkpoint", tmp_path, "--store", "sqlite")
+    exported = run("--epochs", 2, "--checkpoint", tmp_path, "--export", tmp_path / "export")
+    assert (plain["exported_version"], exported["exported_version"]) == (None, 1)
+    assert exported["recommendations"] == plain["recommendations"]
     assert (resumed["resumed_at_epoch"], resumed["auc"]) == (1, plain["auc"])
     assert resumed["cache"]["filled"] > 9000
     assert plain["auc"] >= 0.78
@@ -38,16 +41,18 @@ def test_a_resumed_run_through_a_store_equals_a_plain_one(keyrow, real_data, tmp
     assert "GroupLens" in in_words
 
 
-def test_the_demo_runs_under_torchrun():
+def test_the_demo_runs_under_torchrun(keyrow, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     loopback = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    command = [*torchrun, *loopback, "-m", "keyrow", "demo", "--json"]
+    command = [*torchrun, *loopback, "-m", "keyrow", "demo", "--json", "--export", tmp_path]
     report = json.loads(
         subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
     )
     assert report["auc"] >= 0.78
     assert (report["ranks"], report["train_ratings"] + report["test_ratings"]) == (2, 100_004)
+    assert len(report["recommendations"]) == 5
+    assert "table embeddings.source_userId: rows 671, dim 16" in keyrow("info", tmp_path)
 
 
 def test_a_wrong_folder_or_device_is_one_clear_line(keyrow, tmp_path):

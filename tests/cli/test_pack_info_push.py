@@ -182,3 +182,17 @@ def test_push_does_not_show_the_password_of_a_mistyped_url(keyrow, tmp_path, mon
         assert printed.startswith("error: ")
         assert "s3" not in printed
     assert [path.name for path in tmp_path.iterdir()] == ["mapped"]
+
+
+def test_info_verifies_every_kept_version_of_an_export(keyrow, tmp_path):
+    kr.export(tmp_path, table := table_of(ROWS), dtype="int8")
+    table.remove([7])
+    kr.export(tmp_path, table, dtype="int8", incremental=True)
+    facts = json.loads(keyrow("info", tmp_path, "--json"))
+    assert (facts["kind"], facts["newest"]) == ("export", 2)
+    assert facts["bytes"] == sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors"))
+    assert list(facts["tables"].values()) == [{"rows": 1, "dim": 2, "dtype": "int8"}]
+    assert "kept: 1 (full), 2 (delta on 1)" in keyrow("info", tmp_path)
+    assert "--delimiter" in keyrow("info", tmp_path, "--delimiter", ";")
+    flip_byte(older := next(tmp_path.glob("dense-000001-*")), -1)
+    assert f"error: {older} is damaged" in keyrow("info", tmp_path)

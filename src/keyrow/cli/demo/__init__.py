@@ -36,11 +36,14 @@ def demo(
         str | None, typer.Option(help="Take the movie vectors through a cache: sqlite, or a URL.")
     ] = None,
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
+    export: Annotated[
+        Path | None, typer.Option(help="Export the model here, and recommend from that copy.")
+    ] = None,
 ) -> None:
     """Train a recommender on real ratings, and report how well it ranks. Also under torchrun."""
     from keyrow.cli.demo.training import Settings, run
 
-    if report := run(Settings(folder, loss, epochs, checkpoint, store, device)):
+    if report := run(Settings(folder, loss, epochs, checkpoint, store, device, export)):
         report["credit"] = CREDIT
         print(json.dumps(report, indent=2) if as_json else _in_words(report))
 
@@ -60,5 +63,7 @@ def _in_words(report: dict[str, Any]) -> str:
         lines.insert(0, f"Resumed after {report['resumed_at_epoch']} whole epochs.")
     if report["cache"]:
         lines.append("Cache: " + ", ".join(f"{name} {n:,}" for name, n in report["cache"].items()))
+    if report["exported_version"]:
+        lines.append(f"Exported as version {report['exported_version']}, which is served here.")
     lines.append(f"Recommended for user {report['user']}:")
     return "\n".join([*lines, *(f"  {title}" for title in report["recommendations"]), CREDIT])

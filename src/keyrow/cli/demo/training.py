@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     checkpoint: Path | None
     store: str | None
     device: str
+    export: Path | None
 
 
 class Recommender(nn.Module):
@@ -64,24 +65,24 @@ def run(settings: Settings) -> dict[str, Any] | None:
             url = str(scratch / "store.db") if settings.store == "sqlite" else settings.store
             kr.publish(content, store := common.store_at(url, "keyrow-demo:movie:{id}"))
             content = stack.enter_context(kr.Cache(store, kr.Payload(content.dim)))
+        joins: list[Any] = [data.genres, kr.Join(content, on="movieId", name="content")]
 
         def loader(rows: Any, batch_size: int, **options: Any) -> kr.Loader:
-            joins = [data.genres, kr.Join(content, on="movieId", name="content")]
-            options = {"columns": movielens.RATINGS, "device": settings.device} | options
-            return kr.Loader(rows, batch_size=batch_size, joins=joins, **options)  # type: ignore[arg-type]
+            options |= {"columns": movielens.RATINGS, "joins": joins, "device": settings.device}
+            return kr.Loader(rows, batch_size=batch_size, **options)
 
         group_by = None if settings.loss == "bce" else "list"
         batches = loader(data.train, max(_BATCH // ranks, 1), shuffle=True, group_by=group_by)
         report = {"loss": str(settings.loss), "ranks": ranks, "train_ratings": data.train_count}
         report |= _train(model, batches, settings, rank, ranks)
         report |= _test(model, loader(data.test, 1 << 14), data)
-        movies = np.setdiff1d(np.intersect1d(data.trained_movies, list(data.titles)), data.rated)
-        pairs = {"userId": np.full(len(movies), data.user), "movieId": movies}
-        everything = loader(
-            pairs, 1 << 14, columns=dict.fromkeys(pairs, kr.Id()), rank=0, world_size=1
-        )
-        best = movies[_predict(model, everything)["score"].argsort(descending=True)[:5].numpy()]
-        report |= {"user": data.user, "recommendations": [data.titles[movie] for movie in best]}
+        version = settings.export and kr.export(settings.export, model)
+        report |= {"exported_version": version, "user": data.user}
+        if settings.export is None:
+            report["recommendations"] = _recommend(model.eval(), joins, data, settings.device)
+        elif rank == 0:  # a served model has all rows, and needs no other rank
+            served = kr.Served(settings.export, Recommender(settings.device), version=version)
+            report["recommendations"] = _recommend(served, joins, data, settings.device)
         report["cache"] = content.stats() if settings.store else None
     return report if rank == 0 else None
 
@@ -157,6 +158,16 @@ def _predict(model: nn.Module, loader: kr.Loader) -> dict[str, Tensor]:
         for name in parts.keys() & batch.keys():
             parts[name].append(batch[name].cpu())
     return {name: torch.cat(values) for name, values in parts.items()}
+
+
+@torch.no_grad()
+def _recommend(model: Any, joins: list[Any], data: movielens.MovieLens, device: str) -> list[str]:
+    """The titles of the best five movies that the user has not rated."""
+    movies = np.setdiff1d(np.intersect1d(data.trained_movies, list(data.titles)), data.rated)
+    request = {"userId": np.full(len(movies), data.user), "movieId": movies}
+    encode = kr.Encoder(dict.fromkeys(request, kr.Id()), joins=joins, device=device)
+    best = model(encode(request)).diff()[:, 0].argsort(descending=True)[:5]
+    return [data.titles[movie] for movie in movies[best.numpy(force=True)]]
 
 
 def _test(model: nn.Module, loader: kr.Loader, data: movielens.MovieLens) -> dict[str, Any]:
