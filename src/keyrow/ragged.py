@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyrow.errors import InvalidTypeError, InvalidValueError
+from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.torch_private import pytree
 
 # Tables are keyed by the ids that `from_codes` gives, so this can never change.
 _CODE_BITS = 52
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 class Ragged:
@@ -69,7 +69,7 @@ class Ragged:
     ) -> Self:
         """Bags that take `lengths[b]` values each, one after another."""
         values, lengths = _tensor(values, "values"), _integers(lengths, "lengths", dims=1)
-        offsets = _offsets_of(lengths)
+        offsets = offsets_of(lengths)
         if not torch.compiler.is_compiling():
             if (lengths < 0).any():
                 bag = int((lengths < 0).nonzero()[0])
@@ -96,8 +96,8 @@ class Ragged:
                     f"weights must have the shape of ids, {tuple(ids.shape)}, "
                     f"not {tuple(weights.shape)}"
                 )
-            return cls(ids[kept], _offsets_of(kept.sum(1)), weights[kept])
-        return unchecked_ragged(ids[kept], _offsets_of(kept.sum(1)), kind=cls)
+            return cls(ids[kept], offsets_of(kept.sum(1)), weights[kept])
+        return unchecked_ragged(ids[kept], offsets_of(kept.sum(1)), kind=cls)
 
     @classmethod
     def from_codes(cls, codes: Tensor, found: Tensor | None = None) -> Self:
@@ -123,7 +123,7 @@ class Ragged:
         if found.shape != (bags,):
             raise InvalidValueError(f"found must have shape ({bags},), not {tuple(found.shape)}")
         found = found.to(ids.device)
-        return unchecked_ragged(ids[found].flatten(), _offsets_of(found * levels), kind=cls)
+        return unchecked_ragged(ids[found].flatten(), offsets_of(found * levels), kind=cls)
 
     @classmethod
     def from_nested(cls, nested: Tensor, weights: Tensor | None = None) -> Self:
@@ -138,7 +138,7 @@ class Ragged:
             values, offsets = values[offsets[0] : offsets[-1]], offsets - offsets[0]
         else:
             # A view, with gaps between its bags.
-            starts, offsets = offsets[: len(lengths)], _offsets_of(lengths)
+            starts, offsets = offsets[: len(lengths)], offsets_of(lengths)
             gaps = (starts - offsets[:-1]).repeat_interleave(lengths)
             values = values[torch.arange(len(gaps), device=gaps.device) + gaps]
         if isinstance(weights, Tensor) and weights.is_nested:
@@ -169,6 +169,8 @@ class Ragged:
         offsets = self.offsets.to(self.values.device)
         starts, lengths = offsets[:-1], offsets.diff()
         if length is None:
+            if torch.compiler.is_exporting():
+                raise UsageError("under torch.export, give to_padded a length")
             length = int(lengths.max()) if len(self) else 0
         if not isinstance(length, int | np.integer) or length < 0:
             raise InvalidValueError(f"length must be an integer of 0 or more, not {length!r}")
@@ -177,7 +179,7 @@ class Ragged:
         places = torch.arange(length, device=offsets.device)
         mask = places < lengths[:, None]
         padded = torch.cat([self.values, self.values.new_zeros(1, *self.values.shape[1:])])
-        return padded[torch.where(mask, starts[:, None] + places, len(self.values))], mask
+        return padded[torch.where(mask, starts[:, None] + places, self.values.shape[0])], mask
 
     @property
     def lengths(self) -> Tensor:
@@ -269,7 +271,7 @@ def _tensor(data: Any, name: str) -> Tensor:
 
 def _integers(data: Any, name: str, *, dims: int) -> Tensor:
     tensor = _tensor(data, name)
-    if tensor.dtype not in _INTEGERS:
+    if tensor.dtype not in INTEGERS:
         raise InvalidTypeError(f"{name} must be int64 or int32, not {tensor.dtype}")
     if tensor.dim() != dims:
         raise InvalidValueError(f"{name} must be {dims}-D, but has shape {tuple(tensor.shape)}")
@@ -281,7 +283,7 @@ def _weights(data: Any) -> Tensor:
     return weights if weights.is_floating_point() else weights.float()
 
 
-def _offsets_of(lengths: Tensor) -> Tensor:
+def offsets_of(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
 
 

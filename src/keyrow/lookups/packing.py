@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from keyrow.buffers import Buffers, address_of
-from keyrow.kernels.cpu.lookup import BAGS, COLUMN_WORDS, ENTRIES, lay_out
-from keyrow.pooling.bags import MOST_ENTRIES, parse
+from keyrow.kernels.cpu.lookup import BAGS, BY_LENGTHS, COLUMN_WORDS, ENTRIES, lay_out
+from keyrow.pooling.bags import MOST_ENTRIES, copy_of_weights, parse
 from keyrow.ragged import Ragged
 
 _buffers = Buffers()
@@ -24,7 +24,7 @@ class PackedBatch:
     with weights, so are the ids once they are found.
 
     Args:
-        values: For each record, a `Ragged` or a tensor of ids, in any form that `parse` takes.
+        values: For each record, its bags of ids, in any form that `parse` takes.
         names: What to call each in an error.
     """
 
@@ -69,9 +69,7 @@ class PackedBatch:
                     if not size or (weights is not None and weights.shape != (entries,)):
                         return False
                     if weights is not None:
-                        self.weights[len(columns) // COLUMN_WORDS] = weights.to(
-                            torch.float32, memory_format=torch.contiguous_format, copy=True
-                        )
+                        self.weights[len(columns) // COLUMN_WORDS] = copy_of_weights(weights)
                     columns += ids.data_ptr(), entries, offsets.data_ptr(), size - 1, 1
                     self._held += ids, offsets
                     offset_count += size
@@ -85,6 +83,12 @@ class PackedBatch:
                     shape = value.shape
                     bags, length = (shape[0], 1) if len(shape) == 1 else shape
                     columns += value.data_ptr(), bags * length, 0, bags, length
+                elif type(value) is tuple and _is_plain_tuple(value):
+                    (entries,), (bags,) = value[0].shape, value[1].shape
+                    if value[2:]:
+                        self.weights[len(columns) // COLUMN_WORDS] = copy_of_weights(value[2])
+                    columns += value[0].data_ptr(), entries, value[1].data_ptr(), bags, BY_LENGTHS
+                    offset_count += bags + 1
                 else:
                     return False
         except (RuntimeError, ValueError):  # a sparse or nested tensor, or the wrong rank
@@ -101,6 +105,15 @@ class PackedBatch:
         packed = np.frombuffer(struct.pack(f"{len(columns)}q", *columns), np.int64)
         job = count, count, address_of(packed), address_of(poolings), *places
         return not lay_out.launch([job])[0]
+
+
+def _is_plain_tuple(bags: tuple[Any, ...]) -> bool:
+    """Not without any bag, since the kernel knows such a column by the address of its lengths."""
+    if len(bags) == 3:
+        if type(bags[2]) is not Tensor or bags[2].layout is not torch.strided:
+            return False
+        return _is_plain_tuple(bags[:2]) and bags[2].shape == bags[0].shape
+    return len(bags) == 2 and _is_plain(bags[0]) and _is_plain(bags[1]) and bags[1].numel() > 0
 
 
 def _is_plain(tensor: Any) -> bool:

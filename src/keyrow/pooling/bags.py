@@ -11,7 +11,7 @@ from keyrow.devices import on_host, send
 from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.ids import id_tensor
 from keyrow.kernels.cpu import bags as kernels
-from keyrow.ragged import Ragged, unchecked_ragged
+from keyrow.ragged import INTEGERS, Ragged, unchecked_ragged
 
 MODES = {
     "sum": kernels.SUM,
@@ -101,8 +101,48 @@ def checked_offsets(offsets: Tensor, entries: int, name: str) -> np.ndarray:
     return copy
 
 
+def copy_of_weights(weights: Tensor) -> Tensor:
+    return weights.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+
+
+def parts_of_tuple(bags: tuple[Any, ...], name: str) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The values, int64 lengths and weights of bags in a tuple. Their contents are not read."""
+    parts = bags[:2] if len(bags) == 3 and bags[2] is None else bags
+    is_dense = [isinstance(part, Tensor) and part.layout == torch.strided for part in parts]
+    if len(parts) not in (2, 3) or not all(is_dense):
+        raise InvalidTypeError(
+            f"{name} is a tuple, so it must be the dense tensors (values, lengths) or (values, "
+            f"lengths, weights), not ({', '.join(type(part).__name__ for part in bags[:4])}); "
+            "keyrow.to_ids and Ragged.from_lists take other forms"
+        )
+    if any(part.dim() != 1 for part in parts):
+        shapes = [tuple(part.shape) for part in parts]
+        raise InvalidValueError(f"the tensors of {name} must be 1-D, but have the shapes {shapes}")
+    if parts[1].dtype not in INTEGERS:
+        raise InvalidTypeError(f"the lengths of {name} must be integers, not {parts[1].dtype}")
+    return parts[0], parts[1].long(), parts[2] if len(parts) == 3 else None
+
+
+def _offsets_of(lengths: np.ndarray, entries: int, name: str) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    if lengths.min(initial=0) < 0:
+        bag = (lengths < 0).argmax()
+        raise InvalidValueError(f"bag {bag} of {name} has the negative length {lengths[bag]}")
+    if offsets.item(-1) != entries or lengths.max(initial=0) > entries:  # a sum can wrap around
+        raise InvalidValueError(
+            f"the lengths of {name} add up to {sum(lengths.tolist())}, but there are {entries} "
+            "values; the tuple is (values, lengths), with one length for each bag"
+        )
+    return offsets
+
+
 def parse(value: Any, name: str) -> tuple[Tensor, Bags]:
-    """The flat host ids and the bags of a `Ragged`, or of a jagged, `(B,)` or `(B, L)` tensor."""
+    """The flat host ids and the bags of a column.
+
+    That is a `Ragged`, a tuple `(values, lengths[, weights])`, or a jagged, `(B,)` or `(B, L)`
+    tensor.
+    """
     if isinstance(value, Tensor) and not value.is_nested:
         shape = value.shape
         if len(shape) == 1:
@@ -112,18 +152,23 @@ def parse(value: Any, name: str) -> tuple[Tensor, Bags]:
         raise InvalidValueError(f"{name} must have shape (B,) or (B, L), not {tuple(shape)}")
     if isinstance(value, Tensor):
         value = Ragged.from_nested(value)
-    if not isinstance(value, Ragged):
+    if isinstance(value, Ragged):
+        # It checked itself when it was made, but its tensors can have been changed since.
+        ids, weights = id_tensor(value.values, name), value.weights
+        offsets = checked_offsets(value.offsets, ids.numel(), name)
+    elif isinstance(value, tuple):
+        values, lengths, weights = parts_of_tuple(value, name)
+        ids = id_tensor(values, name)
+        offsets = _offsets_of(on_host(lengths).numpy(), ids.numel(), name)
+    else:
         raise InvalidTypeError(
             f"{name} must be a tensor of ids or a Ragged, not {type(value).__name__}; "
-            "keyrow.to_ids and Ragged.from_lists make them"
+            "keyrow.to_ids and Ragged.from_lists make them. A tuple (values, lengths) works too."
         )
-    # A Ragged checked itself when it was made, but its tensors can have been changed since.
-    ids, weights = id_tensor(value.values, name), value.weights
-    offsets = checked_offsets(value.offsets, ids.numel(), name)
     if weights is not None:
         if weights.shape != ids.shape:
             raise InvalidValueError(
                 f"{name} has {ids.numel()} ids, but weights of shape {tuple(weights.shape)}"
             )
-        weights = weights.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        weights = copy_of_weights(weights)
     return ids, Bags(len(offsets) - 1, offsets=offsets, weights=weights)

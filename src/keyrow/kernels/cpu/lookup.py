@@ -12,6 +12,8 @@ from keyrow.kernels.cpu.records import POOLING, pooling_at
 
 # The words that describe a column of a batch, which are fields of its record.
 _IDS, ENTRIES, _OFFSETS, BAGS, _LENGTH, COLUMN_WORDS = range(6)
+# A column with this for its length has the lengths of its bags in the place of their offsets.
+BY_LENGTHS = -1
 
 _WORDS, _MISSING = POOLING.itemsize // 8, POOLING.names.index("missing")  # type: ignore[union-attr]
 
@@ -36,8 +38,13 @@ def lay_out(
         if pooling.offsets:
             given, copy = pointer_to(pooling.offsets, np.int64), pointer_to(offsets, np.int64)
             bags, falls = pooling.bags, 0
-            for i in range(bags + 1):
-                copy[i] = given[i]
+            if pooling.length == BY_LENGTHS:
+                pooling.length, copy[0] = 1, 0
+                for i in range(bags):  # capped, so that the sum cannot wrap around
+                    copy[i + 1] = copy[i] + min(given[i], pooling.entries + 1)
+            else:
+                for i in range(bags + 1):
+                    copy[i] = given[i]
             for i in range(bags):
                 falls += copy[i + 1] < copy[i]
             bad += falls > 0 or copy[0] != 0 or copy[bags] != pooling.entries
