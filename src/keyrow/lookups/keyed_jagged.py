@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from keyrow.devices import on_host, send
-from keyrow.errors import InvalidValueError, MissingKeyError
+from keyrow.errors import InvalidValueError, MissingKeyError, UsageError
 from keyrow.ids import id_tensor
 from keyrow.ragged import Ragged, unchecked_ragged
 
@@ -33,6 +33,11 @@ def columns_of(batch: Any, keys: Collection[str], weighted: bool = True) -> dict
 
 def stored_bags(batch: Any, keys: Collection[str], weighted: bool) -> dict[str, Ragged]:
     """The bags of some keys, over views of one host tensor of ids."""
+    if torch.compiler.is_exporting():
+        raise UsageError(
+            "torch.export cannot trace the splitting of a KeyedJaggedTensor; give the Embeddings "
+            "(a converted collection's `lookup`) a dict of tuples (values, lengths) instead"
+        )
     numbers = {key: number for number, key in enumerate(batch.keys())}
     if absent := [key for key in keys if key not in numbers]:
         raise MissingKeyError(f"the KeyedJaggedTensor lacks {absent}, and has only {[*numbers]}")

@@ -9,7 +9,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import compress
-from operator import contains
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +16,11 @@ from torch import Tensor
 
 from keyrow import torch_private
 from keyrow.devices import send
-from keyrow.errors import InvalidTypeError, InvalidValueError, MissingKeyError, UsageError
+from keyrow.errors import InvalidValueError, UsageError
 from keyrow.kernels.cpu import threads
 from keyrow.lookups import keyed_jagged, requests
 from keyrow.lookups.autograd import Outputs, pool
+from keyrow.lookups.batches import columns_of
 from keyrow.lookups.feature import POOLS, UNPOOLED, Feature
 from keyrow.lookups.lookup import Group, Lookup, Member
 from keyrow.lookups.requests import Request
@@ -177,16 +177,7 @@ class LookupPlan:
     def _columns_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         if type(batch) is dict and batch.keys() >= self._labels.keys():
             return batch
-        if keyed_jagged.is_keyed_jagged(batch):
-            return keyed_jagged.columns_of(batch, self._labels)
-        if not hasattr(batch, "keys"):
-            raise InvalidTypeError(f"batch must be a mapping, not {type(batch).__name__}")
-        if not all(map(partial(contains, batch), self._labels)):
-            name, column = next((n, c) for n, c in self._columns.items() if c not in batch)
-            raise MissingKeyError(
-                f"feature {name!r} reads batch[{column!r}], but there are only {[*batch.keys()]}"
-            )
-        return {column: batch[column] for column in self._labels}
+        return columns_of(batch, self._columns)
 
     def _pack(self, given: dict[str, Any]) -> tuple[dict[str, _Parsed], Lookup | None]:
         columns = {c: parse(given[c], self._labels[c]) for c in self._parsed_columns}
@@ -231,6 +222,7 @@ class LookupPlan:
         if name in parsed and parsed[name].request.bags.entries < parsed[name].whole.entries:
             return (name,)
         ids = given[column].values if isinstance(given[column], Ragged) else given[column]
+        ids = ids[0] if isinstance(ids, tuple) else ids
         is_flat = type(ids) is Tensor and ids.dtype is torch.int64 and ids.dim() == 1
         return id(ids) if is_flat else column
 

@@ -5,11 +5,20 @@ from typing import Any
 
 import torch
 
+from keyrow.errors import UsageError
 from keyrow.lookups.feature import Feature, with_parts
 from keyrow.lookups.plan import LookupPlan
 from keyrow.tables.state import ANCHOR, TableState, state_of
 
 _MOST_PLANS = 8
+
+
+def refuse_export() -> None:
+    if torch.compiler.is_exporting():
+        raise UsageError(
+            "torch.export cannot trace keyrow's kernels; export keyrow.freeze(model), "
+            "which is a copy of the model in standard ops"
+        )
 
 
 class Plans:

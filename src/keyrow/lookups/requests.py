@@ -69,7 +69,7 @@ def over_distinct(request: Request, slots: np.ndarray) -> Pooling:
 
 def transformed(rows: Tensor, transform: nn.Module, name: str) -> Tensor:
     result = transform(rows)
-    if not isinstance(result, Tensor) or result.dim() != 2 or len(result) != len(rows):
+    if not isinstance(result, Tensor) or result.dim() != 2 or result.shape[0] != rows.shape[0]:
         given = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
         raise InvalidValueError(
             f"the transform of feature {name!r} must give a row for each row, but for "

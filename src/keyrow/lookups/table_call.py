@@ -7,7 +7,7 @@ from torch import Tensor
 
 from keyrow.devices import on_host
 from keyrow.lookups.feature import Feature, Pool
-from keyrow.lookups.plans import Plans
+from keyrow.lookups.plans import Plans, refuse_export
 from keyrow.ragged import Ragged
 from keyrow.sources.source import Source
 
@@ -21,6 +21,7 @@ class TableCall:
 
     def __call__(self, ids: Any, device: torch.device, is_training: bool) -> Tensor | Ragged:
         if torch.compiler.is_compiling():
+            refuse_export()
             return torch.compiler.disable(self._look_up)(ids, device, is_training)
         return self._look_up(ids, device, is_training)
 
