@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from keyrow.errors import InvalidTypeError, InvalidValueError
-from keyrow.ops.library import opaque
+from keyrow.ops.library import needs_standard_ops, opaque
 from keyrow.pooling import ENGINES
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -71,10 +71,10 @@ def engine_name(backend: str, device: torch.device) -> str | None:
     """The engine of `keyrow.pooling` that a back end stands for; None for plain PyTorch."""
     if backend not in _BACKENDS:
         raise InvalidValueError(f"backend must be one of {_BACKENDS}, not {backend!r}")
+    if backend == "torch" or needs_standard_ops():
+        return None
     if backend in ("auto", "recis"):
         return ENGINES.get(device.type)
-    if backend == "torch":
-        return None
     if backend == "numba" and device.type == "cpu":
         return "cpu"
     if backend == "triton" and (device.type == "cuda" or os.getenv("TRITON_INTERPRET") == "1"):
@@ -96,6 +96,7 @@ def check_range(index: Tensor, count: int, name: str) -> None:
 @opaque(
     "(Tensor index, SymInt count, str name) -> Tensor",
     lambda index, *_: index.new_empty(index.shape, dtype=torch.int64),
+    standard=lambda index, *_: index.long(),
 )
 def in_range(index: Tensor, count: int, name: str) -> Tensor:
     """An int64 copy of an index that lies in `[0, count)`."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keyrow.devices import on_host
 from keyrow.errors import InvalidTypeError, InvalidValueError
-from keyrow.ops import checks
+from keyrow.ops import checks, reference
 from keyrow.ops.library import opaque, public
 from keyrow.pooling.bags import checked_offsets
 from keyrow.pooling.distinct import distinct_all, with_counts
@@ -145,6 +145,7 @@ def _partition(ids: Tensor, partitions: int, ranks: int) -> tuple[Tensor, ...]:
 @opaque(
     "(Tensor[] parts, Tensor offsets) -> Tensor",
     lambda parts, _: _longs(parts[0], sum(part.shape[0] for part in parts)),
+    standard=lambda parts, offsets: torch.cat([p.long() + offsets[n] for n, p in enumerate(parts)]),
 )
 def _encode(parts: list[Tensor], offsets: Tensor) -> Tensor:
     shifted = []
@@ -167,7 +168,12 @@ def _widest(parts: list[Tensor]) -> torch.dtype:
     return torch.int64 if any(part.dtype == torch.int64 for part in parts) else torch.int32
 
 
-@opaque("(Tensor[] parts) -> Tensor", _merged_shape)
+def _standard_merge(parts: list[Tensor]) -> Tensor:
+    lengths = [parts[0].new_zeros(1), *(part.diff() for part in parts)]
+    return torch.cat([part.long() for part in lengths]).cumsum(0).to(_widest(parts))
+
+
+@opaque("(Tensor[] parts) -> Tensor", _merged_shape, _standard_merge)
 def _merge(parts: list[Tensor]) -> Tensor:
     merged, total = [np.zeros(1, np.int64)], 0
     for number, part in enumerate(parts):
@@ -178,9 +184,15 @@ def _merge(parts: list[Tensor]) -> Tensor:
     return _beside(parts[0], np.concatenate(merged), _widest(parts))
 
 
+def _standard_segment_ids(lengths: Tensor, size: Any) -> Tensor:
+    entries: Any = lengths.sum().item() if size is None else size
+    return reference.bag_numbers(lengths.cumsum(0), entries)
+
+
 @opaque(
     "(Tensor lengths, SymInt? size) -> Tensor",
     lambda lengths, size: _longs(lengths, _unknown_size() if size is None else size),
+    _standard_segment_ids,
 )
 def _segment_ids(lengths: Tensor, size: int | None) -> Tensor:
     checks.check_range(lengths, 2**31, "lengths")

@@ -1,10 +1,12 @@
 """How an op is registered with torch.
 
 A public function checks what tracing can see, such as dtypes and shapes, and then calls opaque ops,
-which alone look at values. So a compiled model refuses bad input with the same errors.
+which alone look at values. So a compiled model refuses bad input with the same errors. A frozen
+model must run without keyrow, so while one is exported an opaque op gives way to its standard form.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +16,43 @@ from keyrow.errors import UsageError
 F = TypeVar("F", bound=Callable[..., Any])
 
 _library = torch.library.Library("keyrow", "FRAGMENT")
+
+
+class FrozenCalls:
+    """How many calls of a frozen model's modules are under way, in an export."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+
+
+frozen_calls = FrozenCalls()
+
+
+def needs_standard_ops() -> bool:
+    return torch.compiler.is_exporting() and frozen_calls.depth > 0
+
+
+def no_standard_form(name: str) -> UsageError:
+    return UsageError(
+        f"a frozen model is exported in standard ops only, and {name} has no such form; call it "
+        "outside the model. The scatter and segment ops have one, as functions of keyrow.ops."
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """An internal op, and its `standard` form if it has one, which checks no values."""
+
+    name: str
+    op: Any
+    standard: Callable[..., Any] | None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if not needs_standard_ops():
+            return self.op(*arguments)
+        if self.standard is None:
+            raise no_standard_form(f"keyrow's op {self.name!r}")
+        return self.standard(*arguments)
 
 
 def public(schema: str) -> Callable[[F], F]:
@@ -27,25 +66,27 @@ def public(schema: str) -> Callable[[F], F]:
     return register
 
 
-def opaque(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+def opaque(
+    schema: str, fake: Callable[..., Any], standard: Callable[..., Any] | None = None
+) -> Callable[[Callable[..., Any]], Opaque]:
     """Make a function an internal op that tracing does not enter. `fake` gives its shapes."""
 
-    def register(function: Callable[..., Any]) -> Any:
+    def register(function: Callable[..., Any]) -> Opaque:
         name = "_" + function.__name__.lstrip("_")
         _library.define(name + schema, tags=[torch.Tag.cudagraph_unsafe])
         _library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"keyrow::{name}", fake, lib=_library)
-        return getattr(torch.ops.keyrow, name).default
+        return Opaque(name[1:], getattr(torch.ops.keyrow, name).default, standard)
 
     return register
 
 
 def differentiable(
-    op: Any, gradient_op: Any, save: Callable[..., None], backward: Callable[..., Any]
+    op: Opaque, gradient_op: Opaque, save: Callable[..., None], backward: Callable[..., Any]
 ) -> None:
     """Give `op` a backward that runs `gradient_op`, which has none of its own."""
-    torch.library.register_autograd(op, backward, setup_context=save, lib=_library)
-    torch.library.register_autograd(gradient_op, _refuse_second_derivative, lib=_library)
+    torch.library.register_autograd(op.op, backward, setup_context=save, lib=_library)
+    torch.library.register_autograd(gradient_op.op, _refuse_second_derivative, lib=_library)
 
 
 def _refuse_second_derivative(*_: Any) -> None:

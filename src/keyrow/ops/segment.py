@@ -95,7 +95,7 @@ def _ragged_embedding_segment_reduce(
     offsets = _valid_offsets(offsets, picks.shape[0])
     if combiner == "tile":
         return reference.tile(entries, weights, offsets, bs, tile_len).to(unique_emb.dtype)
-    segments = torch.repeat_interleave(offsets.diff(), output_size=picks.shape[0])
+    segments = reference.bag_numbers(offsets[1:], picks.shape[0])
     return reference.pool(entries, weights, segments, count, combiner).to(unique_emb.dtype)
 
 
@@ -181,7 +181,7 @@ def weight_norm_sparse(
         weight = data.new_ones(segments.shape)
     weights = checks.floats(weight, "weight", 1)
     checks.parallel(weight=weights, segment_ids=segments)
-    sizes = segments.new_zeros(count).index_add(0, segments, torch.ones_like(segments))
+    sizes = segments.new_zeros(count).scatter_add(0, segments, torch.ones_like(segments))
     return (weights / sizes[segments]).to(weight.dtype)
 
 
@@ -202,6 +202,7 @@ def _checked_entries(rows: Any, weights: Any, picks: Any) -> tuple[Tensor, Tenso
 @opaque(
     "(Tensor offsets, SymInt entries) -> Tensor",
     lambda offsets, _: offsets.new_empty(offsets.shape, dtype=torch.int64),
+    standard=lambda offsets, _: offsets.long(),
 )
 def _valid_offsets(offsets: Tensor, entries: int) -> Tensor:
     return torch.from_numpy(checked_offsets(offsets, entries, "reverse_indices")).to(offsets.device)
