@@ -14,7 +14,7 @@ from keyrow.errors import (
     KeyrowError,
 )
 from keyrow.lookups.feature import Feature, with_parts
-from keyrow.lookups.plans import Plans
+from keyrow.lookups.plans import Plans, refuse_export
 from keyrow.sources.source import Source
 from keyrow.vectors import Vectors
 
@@ -40,6 +40,7 @@ class Embeddings(nn.Module):
     # By role, each feature's own attribute and the one that it shares. Pickles of 0.1 lack both.
     _attributes: dict[str, dict[str, tuple[str, str]]] | None = None
     _followed_modules: dict[str, Any] | None = None
+    _frozen_lookup: Callable[..., Vectors] | None = None
 
     def __init__(self, features: Mapping[str, Feature]) -> None:
         super().__init__()
@@ -72,9 +73,13 @@ class Embeddings(nn.Module):
     def forward(self, batch: Mapping[str, Any]) -> Vectors:
         """Pool the batch's columns, each a `Ragged`, or a `(B,)` or `(B, L)` tensor of ids.
 
-        TorchRec's `KeyedJaggedTensor` is a batch too.
+        Bags may also be a tuple `(values, lengths)` or `(values, lengths, weights)`. TorchRec's
+        `KeyedJaggedTensor` is a batch too.
         """
+        if self._frozen_lookup:
+            return self._frozen_lookup(self._features, self._parts(), batch, self._device)
         if torch.compiler.is_compiling():
+            refuse_export()
             return torch.compiler.disable(self._look_up)(batch)
         return self._look_up(batch)
 
@@ -108,11 +113,9 @@ class Embeddings(nn.Module):
         if self._modules == self._followed_modules:
             return
         self._attributes = self._attributes or _attributes_of(self._features)
-        held: dict[str, Any] = vars(self) | self._modules
         features = {}
-        for name, feature in self._features.items():
-            roles = self._attributes[name].items()
-            parts: Any = {role: held.get(own, held.get(shared)) for role, (own, shared) in roles}
+        for name, parts in self._parts().items():
+            feature = self._features[name]
             # Lookups run outside compiled graphs, and a wrapped table would pass for read-only.
             parts["source"] = torch_private.uncompiled(parts["source"])
             is_same = all(part is getattr(feature, role) for role, part in parts.items())
@@ -123,6 +126,19 @@ class Embeddings(nn.Module):
         self._features, self._plans = features, Plans(features)
         self._followed_modules = dict(self._modules)
 
+    def _parts(self) -> dict[str, dict[str, Any]]:
+        """What stands now in the places of each feature's source and transform."""
+        assert self._attributes
+        return {
+            name: {
+                role: getattr(
+                    self, own if own in vars(self) or own in self._modules else shared, None
+                )
+                for role, (own, shared) in roles.items()
+            }
+            for name, roles in self._attributes.items()
+        }
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
         self._device = fn(torch.empty(0, device=self._device)).device
@@ -131,6 +147,14 @@ class Embeddings(nn.Module):
     def _look_up(self, batch: Mapping[str, Any]) -> Vectors:
         self._follow_attributes()
         return Vectors(*self._plans.current(self._device)(batch, self.training))
+
+
+def use_frozen_lookup(embeddings: Embeddings, look_up: Callable[..., Vectors]) -> None:
+    """From now on call `look_up(features, parts, batch, device)` in the place of the kernels.
+
+    The module stays, so that a subclass, its hooks and its attributes go on working.
+    """
+    vars(embeddings)["_frozen_lookup"] = look_up
 
 
 def attribute_name(role: str, feature: str) -> str:

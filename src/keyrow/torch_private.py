@@ -17,6 +17,7 @@ pytree = _pytree
 LIBRARY_PATH = torch._C.__file__
 
 _HELPERS = "torch.distributed.checkpoint.state_dict"
+_BETWEEN_EXPORT_AND_HOOK = "keyrow.frozen.programs", "torch.nn.modules.module", "torch.fx."
 _optimizers = sys.modules[torch.optim.Optimizer.__module__]
 
 submodules_of = attrgetter("_modules")
@@ -58,6 +59,18 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 def uncompiled(module: Any) -> Any:
     """What `torch.compile` has wrapped, or else the module itself."""
     return getattr(module, "_orig_mod", module)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_called_by_export() -> bool:
+    """In a module's hook, whether `torch.export` itself has called that module."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith(_BETWEEN_EXPORT_AND_HOOK):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") == "torch.export._trace"
 
 
 def key_of(name: str) -> str:

@@ -1,0 +1,116 @@
+"""The edges of an exported program, which takes and gives only tensors, tuples and dicts."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from keyrow.errors import InvalidTypeError, InvalidValueError
+from keyrow.ops.library import frozen_calls, no_standard_form
+from keyrow.ragged import Ragged
+from keyrow.torch_private import is_called_by_export, pytree
+from keyrow.vectors import Vectors
+
+
+def as_tuples(batch: Any) -> Any:
+    """The batch with each `Ragged` as `(values, lengths)` or `(values, lengths, weights)`.
+
+    Args:
+        batch: A `Ragged`, or dicts, tuples and lists that hold some at any depth. The result of
+            `Embeddings` becomes a dict, and all else stays as it is.
+
+    >>> as_tuples({"user": torch.tensor([7, 8]), "tags": Ragged.from_lists([[1, 2], []])})
+    {'user': tensor([7, 8]), 'tags': (tensor([1, 2]), tensor([2, 0]))}
+    """
+    return pytree.tree_map(_plain, batch, is_leaf=_is_keyrows)
+
+
+def dynamic_shapes(*examples: Any) -> tuple[Any, ...]:
+    """For `torch.export.export`: the first dimension of every tensor may have any size.
+
+    Args:
+        examples: The model's positional arguments. Each tensor needs a first dimension of 2 or
+            more, since torch takes a smaller one for a constant.
+
+    >>> [shapes] = dynamic_shapes({"user": torch.tensor([7, 8])})
+    >>> shapes == {"user": {0: torch.export.Dim.DYNAMIC}}
+    True
+    """
+    _refuse_keyrows(examples)
+    names: dict[int, str] = {}
+
+    def declare(path: Any, leaf: Any) -> dict[int, Any] | None:
+        if not isinstance(leaf, Tensor) or not leaf.dim():
+            return None
+        name = f"examples{pytree.keystr(path)}"
+        if len(leaf) < 2:
+            raise InvalidValueError(
+                f"{name} has length {len(leaf)}, which torch.export takes for a constant; give an "
+                "example with at least 2 rows, and at least 2 values in each column of bags"
+            )
+        if names.setdefault(id(leaf), name) != name:
+            raise InvalidValueError(
+                f"{name} is the same tensor as {names[id(leaf)]}, so the program would read only "
+                "one of them; give a clone"
+            )
+        return {0: torch.export.Dim.DYNAMIC}
+
+    return pytree.tree_map_with_path(declare, examples)
+
+
+def guard_exports(module: nn.Module, is_root: bool) -> None:
+    """Keep keyrow's types and ops out of any program that is exported from this module."""
+    module.register_forward_pre_hook(partial(_enter, is_root), with_kwargs=True, prepend=True)
+    module.register_forward_hook(partial(_leave, is_root), always_call=True)
+
+
+def _enter(is_root: bool, _: nn.Module, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_exporting():
+        frozen_calls.depth += 1
+        if _is_the_program(is_root):
+            _refuse_keyrows((args, kwargs))
+
+
+def _leave(is_root: bool, _: nn.Module, __: Any, output: Any) -> Any:
+    if not torch.compiler.is_exporting():
+        return None
+    frozen_calls.depth -= 1
+    if not frozen_calls.depth and not torch.compiler.is_dynamo_compiling():
+        _refuse_recorded_ops()
+    return as_tuples(output) if _is_the_program(is_root) else None
+
+
+def _is_the_program(is_root: bool) -> bool:
+    """A part of a frozen model may be exported, or a module around it. `strict` hides which."""
+    return is_root if torch.compiler.is_dynamo_compiling() else is_called_by_export()
+
+
+def _refuse_recorded_ops() -> None:
+    """A call of `torch.ops.keyrow.<name>` is recorded before any code of keyrow's runs."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # which takes a second
+
+    for node in mode.tracer.graph.nodes if (mode := get_proxy_mode()) else ():
+        if getattr(node.target, "namespace", None) == "keyrow":
+            raise no_standard_form(f"torch.ops.{node.target}")
+
+
+def _refuse_keyrows(inputs: Any) -> None:
+    for leaf in pytree.tree_leaves(inputs, is_leaf=_is_keyrows):
+        if _is_keyrows(leaf):
+            raise InvalidTypeError(
+                f"an exported program takes only tensors, tuples and dicts, and no "
+                f"{type(leaf).__name__}; pass keyrow.as_tuples(batch), which makes each Ragged a "
+                "tuple (values, lengths)"
+            )
+
+
+def _is_keyrows(value: Any) -> bool:
+    return isinstance(value, Ragged | Vectors)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Ragged):
+        bags = value.values, value.lengths
+        return bags if value.weights is None else (*bags, value.weights)
+    return as_tuples(dict(value)) if isinstance(value, Vectors) else value
