@@ -4,13 +4,15 @@ import sys
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import profiler
 from torch.autograd.graph import get_gradient_edge
 from torch.utils import _pytree
+
+T = TypeVar("T")
 
 pytree = _pytree
 
@@ -63,6 +65,17 @@ def uncompiled(module: Any) -> Any:
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def current_trace() -> object:
+    """Stands for the export or the compilation that is under way in this thread."""
+    return torch._guards.TracingContext.try_get()
+
+
+def run_while_tracing(function: Callable[[], T]) -> Callable[[], T]:
+    """`torch.compiler.assume_constant_result`, without the seconds that its imports take."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def is_called_by_export() -> bool:

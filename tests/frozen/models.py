@@ -16,27 +16,36 @@ POOLINGS = {
     "last": {"pool": "tile", "length": 3, "keep": "last"},
     "rows": {"pool": None},
 }
-COLUMNS = ["one", "padded", "bags", "weighted"]
+EVERYTHING = dict.fromkeys(["one", "padded", "bags", "weighted", "projected"], tuple(POOLINGS))
+# Tracing and compiling take seconds for each feature.
+EACH_POOL_ONCE = {
+    "one": ["sum"],
+    "padded": ["mean"],
+    "bags": ["mean", "first"],
+    "weighted": ["weighted_mean", "sqrtn", "max", "last"],
+    "projected": ["rows"],
+}
 # The lengths of a batch's bags. The first is the example for exports.
 BATCHES = [[2, 3, 1], [4], [1], [0], [0, 0], [0, 5, 0, 1, 2, 2, 0], [3, 0, 7] * 20]
 
 
 class EveryPool:
-    """`module` has each pool on each of the columns, and a transform on the weighted one."""
+    """`module` has some poolings of each column. "projected" is "weighted", transformed."""
 
-    def __init__(self, columns=COLUMNS):
+    def __init__(self, poolings=EVERYTHING):
         rows = torch.randn(len(KNOWN), DIM, generator=torch.Generator().manual_seed(1))
         self.rows = dict(zip(KNOWN, rows.tolist(), strict=True))
         table, transform = table_of(self.rows), nn.Linear(DIM, 2)
+        projected = {"column": "weighted", "transform": transform}
         self.features = {
-            f"{column}_{name}": kr.Feature(table, column=column, **options)
-            for column in columns
-            for name, options in POOLINGS.items()
-        }
-        for name in "max", "mean", "last", "rows":
-            self.features[f"projected_{name}"] = kr.Feature(
-                table, column="weighted", transform=transform, **POOLINGS[name]
+            f"{column}_{name}": kr.Feature(
+                table,
+                **POOLINGS[name],
+                **projected if column == "projected" else {"column": column},
             )
+            for column, names in poolings.items()
+            for name in names
+        }
         self.module = kr.Embeddings(self.features)
 
     def expected(self, batch):

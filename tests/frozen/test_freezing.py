@@ -121,6 +121,17 @@ def test_a_transform_never_shows_what_it_makes_of_an_unknown_id():
     assert_near(frozen({"item": IDS[None]}).concat(), [[0.6, 0.8]])
 
 
+def test_changing_rows_in_place_touches_no_other_feature():
+    table = table_of({1: -5.0})
+    features = {
+        "a": kr.Feature(table, transform=nn.ReLU(inplace=True)),
+        **{name: kr.Feature(table, column="a", pool=None) for name in "bc"},
+    }
+    out = kr.freeze(kr.Embeddings(features))({"a": IDS[:1]})
+    out["b"].values.mul_(2)
+    assert (out["a"].item(), out["b"].values.item(), out["c"].values.item()) == (0, -10, -5)
+
+
 def test_a_subclass_of_embeddings_and_its_hooks_still_run():
     class Doubling(kr.Embeddings):
         def forward(self, batch):
@@ -145,14 +156,15 @@ def test_a_cast_changes_the_results_and_not_the_rows(dtype):
 
 
 def test_a_frozen_model_is_copied_pickled_compiled_and_loaded():
-    model, batch = EveryPool(["weighted"]), batch_of(BATCHES[-1])
-    frozen, other = kr.freeze(model.module), kr.freeze(EveryPool(["weighted"]).module)
-    other.source_weighted_sum.rows.zero_()
+    poolings = {"weighted": ["max", "last"], "projected": ["mean", "rows"]}
+    model, batch = EveryPool(poolings), batch_of(BATCHES[-1])
+    frozen, other = kr.freeze(model.module), kr.freeze(EveryPool(poolings).module)
+    other.source_weighted_max.rows.zero_()
     other.load_state_dict(frozen.state_dict())
     compiled = torch.compile(frozen, fullgraph=True, backend="eager")
     for module in copy.deepcopy(frozen), pickle.loads(pickle.dumps(frozen)), other, compiled:
         out = module(with_raggeds(batch))
-        assert out.concat().shape == (60, 5 * 3 + 2 * 2)
+        assert out.concat().shape == (60, 3 + 2)
         assert_same(kr.as_tuples(out), model.expected(batch))
 
 

@@ -12,6 +12,7 @@ import keyrow as kr
 from keyrow import ops
 from tests.frozen.models import (
     BATCHES,
+    EACH_POOL_ONCE,
     KNOWN,
     Calling,
     EveryPool,
@@ -36,8 +37,12 @@ torch.save([[run(batch) for batch in batches] for run in (saved, compiled)], "re
 @pytest.fixture(scope="module")
 def every_pool():
     torch.manual_seed(0)
-    model = EveryPool()
+    model = EveryPool(EACH_POOL_ONCE)
     return model, exported(kr.freeze(model.module), batch_of(BATCHES[0]))
+
+
+def namespaces_in(program):
+    return {getattr(node.target, "namespace", None) for node in program.graph.nodes}
 
 
 def in_onnx_runtime(program, folder):
@@ -131,7 +136,7 @@ def _ops(model, batch):
 def test_keyrows_ops_become_standard_ones(tmp_path):
     model = Calling(_ops, table=table_of(EveryPool().rows)).eval()
     program = exported(kr.freeze(model), batch_of(BATCHES[0]))
-    assert "keyrow" not in {getattr(node.target, "namespace", "") for node in program.graph.nodes}
+    assert "keyrow" not in namespaces_in(program)
     for run in program.module(), in_onnx_runtime(program, tmp_path):
         for batch in map(batch_of, BATCHES):
             assert_same(run(batch), model(batch))
@@ -159,23 +164,29 @@ def test_bags_whose_sizes_depend_on_values_are_exported(tmp_path):
         (lambda ids: ops.unique(ids)[0], "'unique' has no such form"),
         (lambda ids: ops.ids_partition(ids, 8, 2)[0], "'partition' has no such form"),
         (lambda ids: torch.ops.keyrow.merge_offsets([ids]), "torch.ops.keyrow.merge_offsets"),
-        (lambda ids: kr.Ragged(ids, torch.tensor([0, 2])).to_padded(), "give to_padded a length"),
+        (lambda ids: kr.Ragged(ids, torch.tensor([0, 3])).to_padded(), "give to_padded a length"),
     ],
 )
 def test_what_has_no_standard_form_is_refused(function, message):
     model = Calling(lambda model, ids: function(ids), table=kr.Table(1))
     with pytest.raises(kr.errors.UsageError, match=message):
-        exported(kr.freeze(model), torch.tensor([0, 2]))
+        exported(kr.freeze(model), torch.tensor([0, 2, 2]))
     # A model that is not frozen keeps keyrow's ops, also after such a failure.
     program = exported(Calling(lambda _, ids: ops.unique(ids)[0]), torch.tensor([0, 2]))
     assert program.module()(torch.tensor([4, 4, 1])).tolist() == [4, 1]
 
 
+@pytest.mark.filterwarnings("error:.*side effects")
 def test_strict_export_gives_the_same():
-    model = EveryPool(["weighted"])
-    program = exported(kr.freeze(model.module), batch_of(BATCHES[0]), strict=True)
+    def forward(model, batch):
+        return model.inner(batch), ops.merge_offsets([torch.tensor([0, 2])] * 2)
+
+    inner = EveryPool({"weighted": ["sqrtn", "last"], "projected": ["rows"]})
+    frozen = kr.freeze(Calling(forward, inner=inner.module))
+    program = exported(frozen, batch_of(BATCHES[0]), strict=True)
+    assert "keyrow" not in namespaces_in(program)
     for batch in map(batch_of, BATCHES):
-        assert_same(program.module()(batch), model.expected(batch))
+        assert_same(program.module()(batch), [inner.expected(batch), torch.tensor([0, 2, 4])])
 
 
 def test_a_part_of_a_frozen_model_and_a_module_around_one_are_exported():
@@ -189,7 +200,7 @@ def test_a_part_of_a_frozen_model_and_a_module_around_one_are_exported():
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_ragged_input_and_a_model_that_is_not_frozen_are_refused(strict):
-    model, batch = EveryPool(["weighted"]).module, batch_of(BATCHES[0])
+    model, batch = EveryPool().module, batch_of(BATCHES[0])
     # The strict tracer wraps what a model raises.
     with pytest.raises(Exception, match=r"no Ragged; pass keyrow\.as_tuples"):
         torch.export.export(kr.freeze(model), (with_raggeds(batch),), strict=strict)

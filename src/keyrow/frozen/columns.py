@@ -50,7 +50,8 @@ class Column:
     """
 
     def __init__(self, value: Any, name: str, device: torch.device) -> None:
-        self._name, self._device = name, device
+        self._name, self.device = name, device
+        self._found: dict[Any, tuple[Tensor, Tensor]] = {}
         self._lengths: Tensor | None = None
         self._numbers: Tensor | None = None
         self.weights: Tensor | None = None
@@ -74,24 +75,28 @@ class Column:
     def lengths(self) -> Tensor:
         if self._lengths is not None:
             return self._lengths
-        ones = torch.ones(self.count, dtype=torch.int64, device=self._device)
+        ones = torch.ones(self.count, dtype=torch.int64, device=self.device)
         return ones if self._length is None else ones * self._length
 
     def ragged(self, values: Tensor) -> Ragged:
         """These bags around other values."""
         return unchecked_ragged(values, offsets_of(self.lengths))
 
-    def weighted(self, rows: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Rows times the weights: the column's own, unless some of those are given."""
-        if self.weights is None:
-            return rows
-        if not rows.is_floating_point():
+    def found_in(self, table: Any) -> tuple[Tensor, Tensor]:
+        """The slots and rows of the ids in a `FrozenTable`, looked up once for all features."""
+        if table not in self._found:
+            slots = table.slots_of(self.ids)
+            self._found[table] = slots, table.rows_at(slots)
+        return self._found[table]
+
+    def weighted(self, rows: Tensor, weights: Tensor | None) -> Tensor:
+        if weights is not None and not rows.is_floating_point():
             raise InvalidValueError(f"{self._name} reads integers, which take no weights")
-        return rows * (self.weights if weights is None else weights)[:, None]
+        return rows if weights is None else rows * weights[:, None]
 
     def pooled(self, rows: Tensor, pool: str) -> Tensor:
-        """`(count, D)` float32 from a row for each id."""
-        rows = self.weighted(cast(rows, torch.float32))
+        """`(count, D)` float32 from a weighted row for each id."""
+        rows = cast(rows, torch.float32)
         if self._lengths is None and self._length is None:
             return rows
         if pool == "max":
@@ -108,10 +113,13 @@ class Column:
         is_zero = divisors == 0
         return (sums / divisors.masked_fill(is_zero, 1)).masked_fill(is_zero, 0)
 
-    def tiled(self, values: Tensor, length: int, keep: Any) -> tuple[Tensor, Tensor]:
-        """`length` of each bag's values, end to end, and the mask of those that are no padding."""
-        tiles, mask = self.ragged(values).to_padded(length, keep=keep)
-        return tiles.flatten(), mask.flatten()
+    def tiled(self, length: int, keep: Any) -> tuple[Tensor, Tensor | None, Tensor]:
+        """`length` ids and weights for each bag, end to end, and the mask of the real ones."""
+        ids, is_real = self.ragged(self.ids).to_padded(length, keep=keep)
+        if self.weights is None:
+            return ids.flatten(), None, is_real.flatten()
+        weights, _ = self.ragged(self.weights).to_padded(length, keep=keep)
+        return ids.flatten(), weights.flatten(), is_real.flatten()
 
     def _sums(self, rows: Tensor) -> Tensor:
         if self._lengths is None:

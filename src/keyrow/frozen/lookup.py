@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from keyrow.errors import InvalidValueError, UsageError
 from keyrow.frozen.columns import Column, cast, is_traced, moved
@@ -28,43 +28,38 @@ def look_up(
     counts = {key: column.count for key, column in columns.items()}
     if not is_traced() and len(set(counts.values())) > 1:
         raise InvalidValueError(f"the batch's columns have different batch sizes: {counts}")
-    results = {
-        name: _result(name, feature, columns[keys[name]], device, **parts[name])
-        for name, feature in features.items()
-    }
+    results = {}
+    for name, feature in features.items():
+        source, transform = parts[name]["source"], parts[name]["transform"]
+        if not isinstance(source, FrozenTable):
+            raise UsageError(
+                f"feature {name!r} of a frozen model was given a {type(source).__name__} for its "
+                "source; call keyrow.freeze on the model again"
+            )
+        results[name] = _result(name, feature, columns[keys[name]], source, transform)
     pooled = {name: results[name] for name, f in features.items() if f.pool not in UNPOOLED}
     joined = torch.cat(list(pooled.values()), 1) if pooled else None
     return Vectors(results | dict.fromkeys(pooled), joined, [p.shape[1] for p in pooled.values()])
 
 
 def _result(
-    name: str,
-    feature: Feature,
-    column: Column,
-    device: torch.device,
-    source: FrozenTable,
-    transform: nn.Module | None,
+    name: str, feature: Feature, column: Column, source: FrozenTable, transform: nn.Module | None
 ) -> Any:
-    if not isinstance(source, FrozenTable):
-        raise UsageError(
-            f"feature {name!r} of a frozen model was given a {type(source).__name__} for its "
-            "source; call keyrow.freeze on the model again"
-        )
-    weights = column.weights
     if feature.length is None:
-        slots = source.slots_of(column.ids)
+        slots, rows = column.found_in(source)
+        weights = column.weights
     else:
-        ids, is_real = column.tiled(column.ids, feature.length, feature.keep)
+        ids, weights, is_real = column.tiled(feature.length, feature.keep)
         slots = source.slots_of(ids) * moved(is_real, source.device)
-        if weights is not None:
-            weights, _ = column.tiled(weights, feature.length, feature.keep)
-    rows = moved(source.rows_at(slots), device)
+        rows = source.rows_at(slots)
+    rows = moved(rows, column.device)
     if transform is not None:
-        is_missing: Tensor = moved(slots == 0, device)
-        rows = transformed(rows, transform, name).masked_fill(is_missing[:, None], 0)
-    if feature.pool is not None and feature.length is None:
-        return cast(column.pooled(rows, feature.pool), source.dtype)
-    rows = cast(column.weighted(rows, weights), source.dtype)
-    if feature.length is None:
-        return column.ragged(rows)
-    return rows.view(column.count, feature.length, rows.shape[1])
+        # A copy, since other features read these rows, and a transform may work in place.
+        rows = transformed(rows.clone(), transform, name)
+        rows = rows.masked_fill(moved(slots == 0, column.device)[:, None], 0)
+    rows = column.weighted(rows, weights)
+    if feature.length is not None:
+        return cast(rows, source.dtype).view(column.count, feature.length, rows.shape[1])
+    if feature.pool is None:
+        return column.ragged(rows.to(source.dtype, copy=True))  # which the model may change
+    return cast(column.pooled(rows, feature.pool), source.dtype)

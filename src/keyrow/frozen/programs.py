@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from keyrow.errors import InvalidTypeError, InvalidValueError
-from keyrow.ops.library import frozen_calls, no_standard_form
+from keyrow.ops.library import demand_standard_ops, no_standard_form
 from keyrow.ragged import Ragged
 from keyrow.torch_private import is_called_by_export, pytree
 from keyrow.vectors import Vectors
@@ -62,12 +62,12 @@ def dynamic_shapes(*examples: Any) -> tuple[Any, ...]:
 def guard_exports(module: nn.Module, is_root: bool) -> None:
     """Keep keyrow's types and ops out of any program that is exported from this module."""
     module.register_forward_pre_hook(partial(_enter, is_root), with_kwargs=True, prepend=True)
-    module.register_forward_hook(partial(_leave, is_root), always_call=True)
+    module.register_forward_hook(partial(_leave, is_root))
 
 
 def _enter(is_root: bool, _: nn.Module, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_exporting():
-        frozen_calls.depth += 1
+        demand_standard_ops()
         if _is_the_program(is_root):
             _refuse_keyrows((args, kwargs))
 
@@ -75,10 +75,10 @@ def _enter(is_root: bool, _: nn.Module, args: Any, kwargs: Any) -> None:
 def _leave(is_root: bool, _: nn.Module, __: Any, output: Any) -> Any:
     if not torch.compiler.is_exporting():
         return None
-    frozen_calls.depth -= 1
-    if not frozen_calls.depth and not torch.compiler.is_dynamo_compiling():
+    is_the_program = _is_the_program(is_root)
+    if (is_root or is_the_program) and not torch.compiler.is_dynamo_compiling():
         _refuse_recorded_ops()
-    return as_tuples(output) if _is_the_program(is_root) else None
+    return as_tuples(output) if is_the_program else None
 
 
 def _is_the_program(is_root: bool) -> bool:

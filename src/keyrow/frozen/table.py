@@ -76,8 +76,8 @@ class FrozenTable(nn.Module):
         if isinstance(ids, Tensor) and not ids.is_nested:
             return self.read(ids.reshape(-1))[0].view(*ids.shape, self.dim)
         column = Column(ids, "ids", self.device)
-        rows = self.rows_at(self.slots_of(column.ids))
-        return column.ragged(cast(column.weighted(rows), self.dtype))
+        rows = column.weighted(self.read(column.ids)[0], column.weights)
+        return column.ragged(cast(rows, self.dtype))
 
     def read(self, ids: Any) -> tuple[Tensor, Tensor]:
         """Rows `(N, dim)`, zeros where an id is not found, and the mask of the found."""

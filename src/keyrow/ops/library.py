@@ -8,34 +8,39 @@ model must run without keyrow, so while one is exported an opaque op gives way t
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 
 from keyrow.errors import UsageError
+from keyrow.torch_private import current_trace, run_while_tracing
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _library = torch.library.Library("keyrow", "FRAGMENT")
+_standard_traces: WeakSet[Any] = WeakSet()
 
 
-class FrozenCalls:
-    """How many calls of a frozen model's modules are under way, in an export."""
-
-    def __init__(self) -> None:
-        self.depth = 0
-
-
-frozen_calls = FrozenCalls()
+@run_while_tracing
+def demand_standard_ops() -> None:
+    """For the rest of the export that is under way."""
+    _standard_traces.add(current_trace())
 
 
 def needs_standard_ops() -> bool:
-    return torch.compiler.is_exporting() and frozen_calls.depth > 0
+    return torch.compiler.is_exporting() and _is_trace_standard()
+
+
+@run_while_tracing
+def _is_trace_standard() -> bool:
+    return current_trace() in _standard_traces
 
 
 def no_standard_form(name: str) -> UsageError:
     return UsageError(
         f"a frozen model is exported in standard ops only, and {name} has no such form; call it "
-        "outside the model. The scatter and segment ops have one, as functions of keyrow.ops."
+        "outside the program. Within the frozen model, the scatter and segment functions of "
+        "keyrow.ops do have one."
     )
 
 
