@@ -115,6 +115,26 @@ def test_a_users_source_is_frozen_wherever_the_model_keeps_it():
     assert kr.freeze(model)(IDS).tolist() == [[1], [2], [3], [0]]
 
 
+def test_rows_are_read_once_however_a_source_is_held():
+    class Counting(Listed):
+        reads = 0
+
+        def read(self, ids):
+            self.reads += 1
+            return super().read(ids)
+
+    class Wrapping(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner, self.unlisted = inner, Unlisted()
+            self.dim, self.dtype, self.read, self.ids = 1, inner.dtype, inner.read, inner.ids
+
+    table = table_of({1: 5.0}, init=(source := Counting(2)), fall_back=True)
+    kr.freeze(nn.ModuleList([table, over(table)]))
+    assert source.reads == 1
+    assert kr.freeze(over(Wrapping(table_of({1: 5.0}))))({"item": IDS[:1]}).concat().item() == 5
+
+
 def test_a_transform_never_shows_what_it_makes_of_an_unknown_id():
     unit = Calling(lambda _, rows: rows / rows.norm(dim=1, keepdim=True))
     frozen = kr.freeze(over(table_of({1: [3, 4]}), transform=unit))

@@ -61,7 +61,14 @@ def in_onnx_runtime(program, folder):
 def test_saved_and_compiled_programs_run_without_keyrow(every_pool, tmp_path):
     (model, program), batches = every_pool, list(map(batch_of, BATCHES))
     torch.export.save(program, tmp_path / "program.pt2")
-    torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "compiled.pt2"))
+    quickly = {
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+        "aot_inductor.precompile_headers": False,
+    }
+    package = str(tmp_path / "compiled.pt2")
+    torch._inductor.aoti_compile_and_package(
+        program, package_path=package, inductor_configs=quickly
+    )
     torch.save(batches, tmp_path / "batches.pt")
     subprocess.run([sys.executable, "-c", WITHOUT_KEYROW], cwd=tmp_path, check=True)
     saved, compiled = torch.load(tmp_path / "results.pt")

@@ -9,6 +9,7 @@ from torch import nn
 from keyrow.checkpoint.names import inner_name, joined
 from keyrow.embeddings import Embeddings, attribute_name
 from keyrow.sources.source import Source
+from keyrow.tables.state import state_of
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -20,8 +21,9 @@ def sources_in(model: nn.Module) -> Iterator[Source]:
 
 def named_sources(model: nn.Module) -> Iterator[tuple[str, Source]]:
     """Those sources with their paths, also from an attribute's list, tuple or dict. Some repeat."""
-    for path, module in model.named_modules():
+    for path, module in model.named_modules(remove_duplicate=False):
         held: list[tuple[str, Any]] = [("", module)]
+        own_state = state_of(module)  # a table's inside, which is a source too
         for name, value in vars(module).items():
             held.append((name, value))
             if name != "_modules" and isinstance(value, dict | list | tuple):
@@ -30,7 +32,7 @@ def named_sources(model: nn.Module) -> Iterator[tuple[str, Source]]:
             held += [(attribute_name("source", n), f.source) for n, f in module.features.items()]
         # Asking for the method first is many times faster than the protocol's own check.
         for name, part in held:
-            if hasattr(part, "read") and isinstance(part, Source):
+            if hasattr(part, "read") and isinstance(part, Source) and part is not own_state:
                 yield joined(path, name), part
 
 

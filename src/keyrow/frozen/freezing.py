@@ -8,6 +8,7 @@ from torch import nn
 from keyrow import torch_private
 from keyrow.arguments import one_of
 from keyrow.cache.cache import Cache
+from keyrow.checkpoint.names import prefixes_of
 from keyrow.embeddings import Embeddings, use_frozen_lookup
 from keyrow.errors import InvalidTypeError, KeyrowError, UsageError
 from keyrow.exports.copying import eval_copy, named_sources
@@ -45,9 +46,7 @@ def freeze(model: nn.Module, *, dtype: str | torch.dtype | None = None) -> nn.Mo
         raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if dtype is not None:
         dtype = ROW_DTYPES[one_of(str(dtype).removeprefix("torch."), "dtype", ROW_DTYPES)]
-    sources: dict[int, tuple[str, Source]] = {}
-    for path, source in named_sources(model):
-        sources.setdefault(id(source), (repr(path) if path else "the model", source))
+    sources = _outermost_sources(model)
     for name, source in sources.values():
         _refuse_unlisted_rows(name, source)
     _refuse_lost_code(model, {key: name for key, (name, _) in sources.items()})
@@ -57,6 +56,17 @@ def freeze(model: nn.Module, *, dtype: str | torch.dtype | None = None) -> nn.Mo
         frozen = eval_copy(model, tables, unwrap=True)
     _switch_over(frozen)
     return frozen
+
+
+def _outermost_sources(model: nn.Module) -> dict[int, tuple[str, Source]]:
+    """By their `id`, with their first names. What a source holds goes when it is replaced."""
+    named = list(named_sources(model))
+    paths = {path for path, _ in named}
+    sources: dict[int, tuple[str, Source]] = {}
+    for path, source in named:
+        if paths.isdisjoint(prefixes_of(path)[1:]):
+            sources.setdefault(id(source), (repr(path) if path else "the model", source))
+    return sources
 
 
 def _refuse_unlisted_rows(name: str, source: Source) -> None:
