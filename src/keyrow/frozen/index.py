@@ -56,7 +56,7 @@ class FrozenIndex(nn.Module):
 
 
 def _build(ids: np.ndarray, bucket_count: int) -> tuple[int, dict[str, np.ndarray]] | None:
-    """The number of distinct ids and the buffers; None if the ids crowd into one bucket."""
+    """The number of distinct ids and the buffers; None if the ids crowd into few buckets."""
     shifts, nexts = np.full(bucket_count, kernels.END, np.int32), np.empty(len(ids), np.int32)
     kernels.link(len(ids), ids, bucket_count, shifts, nexts)
     moduli, room = np.empty(bucket_count, np.int16), len(ids) + _SPARE_PLACES

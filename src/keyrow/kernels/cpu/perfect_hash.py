@@ -16,6 +16,8 @@ END = -1
 LARGEST_MODULUS = 2**15 - 1
 # Far more than chance puts into a bucket. The modulus that parts k ids grows as k².
 _FULLEST_BUCKET = 24
+# Random ids try 3 moduli for each bucket. Ids that need far more do better in other buckets.
+_MOST_TRIES_A_BUCKET = 32
 _LOOKAHEAD = 16
 
 
@@ -76,6 +78,7 @@ def place(
     """
     members, places = on_stack(_FULLEST_BUCKET, np.int64), on_stack(_FULLEST_BUCKET, np.int64)
     lowest_free = size = 1
+    tries_left = _MOST_TRIES_A_BUCKET * stop + LARGEST_MODULUS
     for bucket in range(start, stop):
         ahead = shifts[min(bucket + _LOOKAHEAD, stop - 1)]
         prefetch(ids, ahead)
@@ -92,9 +95,9 @@ def place(
             shift = lowest_free - lowest
             if _take(places, count, shift, is_taken):
                 break
-            if modulus == LARGEST_MODULUS:
+            if modulus == LARGEST_MODULUS or not tries_left:
                 return 0
-            modulus += 1
+            modulus, tries_left = modulus + 1, tries_left - 1
         moduli[bucket], shifts[bucket] = modulus, shift
         for member in range(count):
             keys[shift + places[member]] = members[member]
