@@ -34,6 +34,10 @@ bench: bench-step
 bench-join: .venv/with-dev .venv-merlin/ready
 	$(BIN)/python -m benchmarks.join --merlin $(MERLIN)/python
 
+# The environment of the tests has ONNX Runtime.
+bench-freezing: .venv/with-dev
+	$(BIN)/python -m benchmarks.freezing
+
 bench-step bench-serving bench-overhead: bench-%: .venv-bench/ready $(BASELINE)/src
 	$(PEERS)/python -m benchmarks.$* --baseline $(BASELINE) $(ARGS)
 
