@@ -37,6 +37,9 @@ if _TYPE_CHECKING:
     from keyrow.errors import KeyrowError as KeyrowError
     from keyrow.exports.exporting import export as export
     from keyrow.exports.served import Served as Served
+    from keyrow.frozen.freezing import freeze as freeze
+    from keyrow.frozen.programs import as_tuples as as_tuples
+    from keyrow.frozen.programs import dynamic_shapes as dynamic_shapes
     from keyrow.ids import to_ids as to_ids
     from keyrow.payloads.payload import Payload as Payload
     from keyrow.payloads.payload import PayloadFormat as PayloadFormat
@@ -73,6 +76,8 @@ _HOMES = {
     "checkpoint": ["load", "save", "warm_start"],
     "exports.exporting": ["export"],
     "exports.served": ["Served"],
+    "frozen.freezing": ["freeze"],
+    "frozen.programs": ["as_tuples", "dynamic_shapes"],
 }
 _MODULES = ["errors", "losses", "metrics", "ops", "optim"]
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
