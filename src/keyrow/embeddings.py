@@ -129,13 +129,12 @@ class Embeddings(nn.Module):
     def _parts(self) -> dict[str, dict[str, Any]]:
         """What stands now in the places of each feature's source and transform."""
         assert self._attributes
+
+        def held(own: str, shared: str) -> Any:
+            return getattr(self, own if own in self._modules or own in vars(self) else shared, None)
+
         return {
-            name: {
-                role: getattr(
-                    self, own if own in vars(self) or own in self._modules else shared, None
-                )
-                for role, (own, shared) in roles.items()
-            }
+            name: {role: held(*places) for role, places in roles.items()}
             for name, roles in self._attributes.items()
         }
 

@@ -88,7 +88,7 @@ def test_shared_rows_are_stored_once_in_the_dtype(dtype, tolerance):
     assert_near(frozen["max"]({"item": ids})["item"] / sizes, rows / sizes, tolerance)
 
 
-@pytest.mark.parametrize("stored", ["float32", "float16", "int8", "int64"])
+@pytest.mark.parametrize("stored", ["float32", "float16", "bfloat16", "int8", "int64"])
 def test_a_mapped_table_keeps_its_stored_type(stored, tmp_path):
     rows = torch.tensor([[2**63 - 1, -(2**53) - 1]] * 3) if stored == "int64" else torch.randn(3, 2)
     mapped = kr.MappedTable.create(tmp_path, IDS[:3], rows, dtype=stored)

@@ -30,6 +30,7 @@ class FrozenIndex(nn.Module):
         ids: Contiguous int64, in which an id may repeat.
     """
 
+    id_count: Tensor
     keys: Tensor
     moduli: Tensor
     shifts: Tensor
@@ -39,8 +40,7 @@ class FrozenIndex(nn.Module):
         if len(ids) > _MOST_IDS:
             raise InvalidValueError(f"a frozen table holds at most {_MOST_IDS:,} ids")
         attempts = (_build(ids, bucket_count) for bucket_count in _bucket_counts(ids))
-        self.id_count, arrays = next(filter(None, attempts))
-        for name, array in arrays.items():
+        for name, array in next(filter(None, attempts)).items():
             self.register_buffer(name, torch.from_numpy(array))
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -55,8 +55,8 @@ class FrozenIndex(nn.Module):
         return self.keys[1:][self(self.keys[1:]) == slots]
 
 
-def _build(ids: np.ndarray, bucket_count: int) -> tuple[int, dict[str, np.ndarray]] | None:
-    """The number of distinct ids and the buffers; None if the ids crowd into few buckets."""
+def _build(ids: np.ndarray, bucket_count: int) -> dict[str, np.ndarray] | None:
+    """The buffers, or None if the ids crowd into few buckets."""
     shifts, nexts = np.full(bucket_count, kernels.END, np.int32), np.empty(len(ids), np.int32)
     kernels.link(len(ids), ids, bucket_count, shifts, nexts)
     moduli, room = np.empty(bucket_count, np.int16), len(ids) + _SPARE_PLACES
@@ -65,7 +65,8 @@ def _build(ids: np.ndarray, bucket_count: int) -> tuple[int, dict[str, np.ndarra
     if not (size := kernels.place(bucket_count, ids, nexts, shifts, moduli, keys, is_taken)):
         return None
     keys.resize(size, refcheck=False)
-    return int(np.count_nonzero(is_taken)), {"keys": keys, "moduli": moduli, "shifts": shifts}
+    id_count = np.array(np.count_nonzero(is_taken))
+    return {"id_count": id_count, "keys": keys, "moduli": moduli, "shifts": shifts}
 
 
 def _bucket_counts(ids: np.ndarray) -> Iterator[int]:

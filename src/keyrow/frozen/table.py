@@ -11,15 +11,11 @@ from keyrow.errors import InvalidValueError
 from keyrow.frozen.columns import Column, cast, checked_ids, moved
 from keyrow.frozen.index import FrozenIndex
 from keyrow.ids import id_tensor
+from keyrow.sources.mapped_format import STORED_DTYPES
 from keyrow.sources.mapped_rows import BadRowError, encode
 from keyrow.sources.source import Source, checked_rows, fall_back_of
 
-ROW_DTYPES = {
-    "float32": torch.float32,
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "int8": torch.int8,
-}
+ROW_DTYPES = {name: dtype for name, dtype in STORED_DTYPES.items() if dtype != torch.int64}
 _VALUES_IN_A_PIECE = 1 << 19
 
 
@@ -66,7 +62,7 @@ class FrozenTable(nn.Module):
         return self.rows.device
 
     def __len__(self) -> int:
-        return self.index.id_count
+        return int(self.index.id_count)
 
     def __bool__(self) -> bool:
         return True
@@ -98,7 +94,7 @@ class FrozenTable(nn.Module):
         return cast(rows, self.dtype)
 
     def extra_repr(self) -> str:
-        return f"{self.dim}, rows={len(self)}, stored_dtype={self.stored_dtype}"
+        return f"{self.dim}, slots={len(self.rows)}, stored_dtype={self.stored_dtype}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def without_cast(buffer: Tensor) -> Tensor:

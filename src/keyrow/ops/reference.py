@@ -68,7 +68,7 @@ def bag_numbers(ends: Tensor, entries: int) -> Tensor:
 
 
 def sums_by_group(rows: Tensor, index: Tensor, count: int) -> Tensor:
-    # `index_add` would become ONNX's ScatterND, whose threads lose terms of a repeated index.
+    # `index_add` would become ONNX's ScatterND, whose threads may race on a repeated index.
     zeros = rows.new_zeros(count, rows.shape[1])
     return zeros.scatter_add(0, index[:, None].expand_as(rows), rows)
 
