@@ -4,12 +4,15 @@ import math
 import sys
 from collections.abc import Iterable, Mapping, Set
 from decimal import Decimal
+from functools import cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from keyrow.buffers import address_of
 from keyrow.devices import on_host
 from keyrow.errors import InvalidTypeError, InvalidValueError, KeyrowError
 
@@ -78,6 +81,18 @@ def id_tensor(ids: Any, name: str = "ids") -> Tensor:
     if ids.is_meta:
         raise InvalidValueError(f"{name} is on the meta device, so it holds no ids")
     return on_host(ids).contiguous()
+
+
+def ids_of_strings(strings: list[str]) -> np.ndarray | None:
+    """Ids without a Python call for each string. None if one holds a NUL, or is not Unicode."""
+    try:
+        text = np.frombuffer("\0".join(strings).encode(), np.uint8)
+    except UnicodeEncodeError:
+        return None
+    ids = np.empty(count := len(strings), np.int64)
+    job = count, max(count, 1), address_of(text), len(text), address_of(ids)
+    [left_over] = _kernels().joined_to_ids.launch([job])
+    return None if left_over else ids
 
 
 def _convert(values: Any, name: str) -> Tensor:
@@ -177,6 +192,8 @@ def _from_objects(values: list[Any]) -> np.ndarray:
             return np.array(values, dtype=np.int64)
         except OverflowError:
             pass
+    if kinds == {str} and (ids := ids_of_strings(values)) is not None:
+        return ids
     if kinds <= {list, tuple}:
         if len(set(map(len, values))) > 1:
             raise BadIdTypeError(
@@ -223,12 +240,17 @@ def _spell(position: int, value: Any) -> bytes:
     return b"%d" % int(value)
 
 
-def _from_text(text: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+@cache
+def _kernels() -> ModuleType:
     # Numba is slow to import, and integers do not need it.
-    from keyrow.kernels.cpu.ids import text_to_ids
+    from keyrow.kernels.cpu import ids
 
+    return ids
+
+
+def _from_text(text: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     ids = np.empty(len(offsets) - 1, np.int64)
-    if text_to_ids(len(ids), text, len(text), offsets, ids, grain=_TEXTS_A_PIECE):
+    if _kernels().text_to_ids(len(ids), text, len(text), offsets, ids, grain=_TEXTS_A_PIECE):
         raise InvalidValueError("a string array is damaged: its offsets lie outside its text")
     return ids
 

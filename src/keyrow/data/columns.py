@@ -3,31 +3,28 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from decimal import Decimal
 from functools import singledispatch
 from numbers import Real
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from keyrow import arguments
 from keyrow.data import lists
 from keyrow.data.files.base import MAX_COLUMNS, Chunk
+from keyrow.data.keys import ids_of, keys_of
 from keyrow.data.numbers import (
     CellError,
     Notation,
-    holds,
     mask_of,
+    nulls_of,
     plain,
-    shown,
     to_floats,
     to_integers,
 )
 from keyrow.data.rows import Lists, Rows, take_rows
 from keyrow.errors import InvalidTypeError, InvalidValueError
-from keyrow.ids import NULL_ID, BadIdError, to_ids
+from keyrow.ids import NULL_ID
 
 
 @dataclass(frozen=True)
@@ -139,7 +136,7 @@ class Schema:
                     f"with the brackets, and not {kind!r}"
                 )
         self.types = dict(columns)
-        sources = [(_source(k, name), getattr(k, "weights", None)) for name, k in columns.items()]
+        sources = [(source_of(k, name), getattr(k, "weights", None)) for name, k in columns.items()]
         self.sources = list(dict.fromkeys(s for pair in sources for s in pair if s is not None))
         if len(self.unmatched()) != sum(len(_unmatched(k, n)) for n, k in columns.items()):
             raise InvalidValueError("a name in columns is also that of another column's '.keys'")
@@ -147,7 +144,7 @@ class Schema:
     def decode(self, chunk: Chunk) -> Rows:
         rows: Rows = {}
         for name, kind in self.types.items():
-            with _blaming(chunk, _source(kind, name)):
+            with _blaming(chunk, source_of(kind, name)):
                 rows |= decode(kind, name, chunk)
         return rows
 
@@ -161,7 +158,7 @@ class Schema:
 @singledispatch
 def decode(kind: Any, name: str, chunk: Chunk) -> Rows:
     """The column and its companions: here a `Float` or an `Int`, and below the other types."""
-    array, notation = chunk.arrays[source := _source(kind, name)], chunk.file.notation(source)
+    array, notation = chunk.arrays[source := source_of(kind, name)], chunk.file.notation(source)
     if isinstance(kind, Int):
         return {name: to_integers(array, notation, kind.fill)}
     return {name: to_floats(array, notation, kind.fill)}
@@ -169,23 +166,23 @@ def decode(kind: Any, name: str, chunk: Chunk) -> Rows:
 
 @decode.register
 def _decode_id(kind: Id, name: str, chunk: Chunk) -> Rows:
-    array = chunk.arrays[_source(kind, name)]
-    if lists.is_list(array):
+    array = chunk.arrays[source := source_of(kind, name)]
+    if lists.holds_lists(array):
         raise CellError(0, "it holds lists. Use IdList.", of_type=True)
-    ids, array = _ids(array, chunk, _source(kind, name))
-    return {name: ids, f"{name}.keys": _keys(array)} if kind.keep_keys else {name: ids}
+    ids = {name: ids_of(array, chunk.file, source)}
+    return ids | {f"{name}.keys": keys_of(array, chunk.file, source)} if kind.keep_keys else ids
 
 
 @decode.register
 def _decode_id_list(kind: IdList, name: str, chunk: Chunk) -> Rows:
-    entries, offsets = lists.split_bags(chunk.arrays[_source(kind, name)], kind.sep)
-    present = ~mask_of(entries.is_null(nan_is_null=True))
+    entries, offsets = lists.split_bags(chunk.arrays[source := source_of(kind, name)], kind.sep)
+    present = ~nulls_of(entries)
     with lists.blaming_rows(offsets):
-        ids, entries = _ids(entries, chunk, _source(kind, name))
-    weights = _weights(kind, chunk, offsets, present)
+        ids = ids_of(entries, chunk.file, source)
+    weights = _weights(kind, name, chunk, offsets, present)
     columns = {name: Lists(ids, offsets, weights, name)}
     if kind.keep_keys:
-        columns[f"{name}.keys"] = Lists(_keys(entries), offsets, None, name)
+        columns[f"{name}.keys"] = Lists(keys_of(entries, chunk.file, source), offsets, None, name)
     if not present.all():
         columns = {key: bags.keep_entries(present) for key, bags in columns.items()}
     if kind.max_length is not None and np.diff(offsets).max(initial=0) > kind.max_length:
@@ -193,15 +190,21 @@ def _decode_id_list(kind: IdList, name: str, chunk: Chunk) -> Rows:
     return columns
 
 
-def _weights(kind: IdList, chunk: Chunk, offsets: np.ndarray, present: np.ndarray) -> Any:
+def _weights(
+    kind: IdList, name: str, chunk: Chunk, offsets: np.ndarray, present: np.ndarray
+) -> Any:
     if (source := kind.weights) is None:
         return None
     with _blaming(chunk, source):
         entries, own_offsets = lists.split_bags(chunk.arrays[source], kind.sep)
-        if (uneven := np.diff(own_offsets) != np.diff(offsets)).any():
-            row = int(uneven.argmax())
-            given, wanted = np.diff(own_offsets)[row], np.diff(offsets)[row]
-            raise CellError(row, f"there are {given} weights for {wanted} ids")
+        given, wanted = np.diff(own_offsets), np.diff(offsets)
+        if (uneven := given != wanted).any():
+            # A single id that is null takes its weight with it, as it does inside a list.
+            spare = nulls_of(plain(chunk.arrays[source_of(kind, name)])) & (given == 1)
+            if (uneven := uneven & ~spare).any():
+                row = int(uneven.argmax())
+                raise CellError(row, f"there are {given[row]} weights for {wanted[row]} ids")
+            entries = entries.filter(np.repeat(~spare, given))
         with lists.blaming_rows(offsets):
             weights = to_floats(entries, _entry_notation(chunk, source), np.nan)
             if (null := np.isnan(weights) & present).any():
@@ -211,7 +214,7 @@ def _weights(kind: IdList, chunk: Chunk, offsets: np.ndarray, present: np.ndarra
 
 @decode.register
 def _decode_float_list(kind: FloatList, name: str, chunk: Chunk) -> Rows:
-    source = _source(kind, name)
+    source = source_of(kind, name)
     array, notation = plain(chunk.arrays[source]), _entry_notation(chunk, source)
     entries, offsets = lists.split_vectors(array, notation.decimal == ",")
     null = mask_of(array.is_null())
@@ -244,7 +247,7 @@ def _unmatched(kind: ColumnType, name: str) -> Rows:
     return {name: np.zeros(shape, np.int64 if isinstance(kind, Int) else np.float32)}
 
 
-def _source(kind: ColumnType, name: str) -> str:
+def source_of(kind: ColumnType, name: str) -> str:
     return name if kind.column is None else kind.column
 
 
@@ -253,8 +256,7 @@ def _blaming(chunk: Chunk, source: str) -> Iterator[None]:
     try:
         yield
     except CellError as error:
-        place = chunk.file.label if error.of_type else chunk.where(error.position)
-        raise error.at(place, source) from None
+        raise chunk.blame(error, source) from None
 
 
 def _check_float_fill(fill: Any) -> None:
@@ -266,43 +268,3 @@ def _entry_notation(chunk: Chunk, source: str) -> Notation:
     """A list such as `1,5` says nothing of the decimal mark, so only a stated one counts."""
     notation = chunk.file.notation(source)
     return notation if notation.stated else Notation()
-
-
-def _ids(array: Any, chunk: Chunk, source: str) -> tuple[np.ndarray, Any]:
-    """The ids, and the keys that they were made from."""
-    if pa.types.is_run_end_encoded(array.type):
-        array = plain(array)
-    if chunk.file.is_text and pa.types.is_string(array.type):
-        _refuse_rounded(array)
-        if holds(array, ",") and chunk.file.notation(source).decimal == ",":
-            array = pc.replace_substring_regex(array, r"^(-?[0-9]+),0$", r"\1")
-    if pa.types.is_boolean(array.type) or pa.types.is_date32(array.type):
-        # As they would be spelled in a text file.
-        array = array.cast(pa.string())
-    try:
-        return to_ids(array).numpy(), array
-    except BadIdError as error:
-        raise CellError(error.position, error.reason) from None
-    except InvalidTypeError:
-        raise CellError(0, f"its type, {array.type}, is not that of an id", of_type=True) from None
-
-
-def _refuse_rounded(cells: Any) -> None:
-    if holds(cells, "+"):
-        rounded = mask_of(pc.match_substring_regex(cells, r"^-?[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"))
-        if rounded.any():
-            row = int(rounded.argmax())
-            raise CellError(
-                row,
-                f"the id {shown(cells, row)} was saved in exponent notation, as spreadsheets do, "
-                "and its digits were lost. Export the file again with that column as text.",
-            )
-
-
-def _keys(array: Any) -> np.ndarray:
-    """The values as int, str, bytes or None."""
-    array = plain(array)
-    values = array.to_pylist()
-    if pa.types.is_floating(array.type) or pa.types.is_decimal(array.type):
-        values = [int(v) if isinstance(v, float | Decimal) and v == v else None for v in values]
-    return np.fromiter(values, object, len(values))

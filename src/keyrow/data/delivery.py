@@ -47,6 +47,19 @@ class Delivery:
         return unchecked_ragged(values, self._convert(column.offsets), weights)
 
 
+class HostDelivery(Delivery):
+    """Most columns are arrays of numbers, which need only to be wrapped."""
+
+    def prepare(self, rows: Rows) -> Any:
+        array, wrap = np.ndarray, torch.from_numpy
+        return {
+            name: wrap(column)
+            if type(column) is array and not column.dtype.hasobject
+            else self._convert(column)
+            for name, column in rows.items()
+        }
+
+
 class CudaDelivery(Delivery):
     """Copies from pinned memory on a stream of its own, beside the training step."""
 
@@ -74,5 +87,8 @@ class CudaDelivery(Delivery):
         return sent
 
 
+_DELIVERIES: dict[str, type[Delivery]] = {"cpu": HostDelivery, "cuda": CudaDelivery}
+
+
 def delivery_to(device: torch.device) -> Delivery:
-    return CudaDelivery(device) if device.type == "cuda" else Delivery(device)
+    return _DELIVERIES.get(device.type, Delivery)(device)

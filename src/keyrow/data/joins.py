@@ -1,9 +1,10 @@
 """Add side features to each batch, by one of its id columns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -32,9 +33,9 @@ Missing = Literal["zeros", "drop", "error"]
 
 
 class UnmatchedError(MissingKeyError):
-    """With `missing="error"`, the key in `row` of a batch has no match."""
+    """With `missing="error"`, the key in `row` of a batch has no match, as `fact` says."""
 
-    row = 0
+    row, fact = 0, ""
 
 
 class BaseJoin(ABC):
@@ -115,10 +116,9 @@ class BaseJoin(ABC):
         return replace(key, values=values) if isinstance(key, Lists) else values
 
     def _unmatched(self, key: Any, ids: np.ndarray, entry: int) -> UnmatchedError:
-        error = UnmatchedError(
-            f"the id {ids[entry]} in column {self._on!r} is not in {self._label}. "
-            "To allow that, pass missing='zeros' or missing='drop'."
-        )
+        fact = f"the id {ids[entry]} in column {self._on!r} is not in {self._label}"
+        error = UnmatchedError(f"{fact}. To allow that, pass missing='zeros' or missing='drop'.")
+        error.fact = fact
         if isinstance(key, Lists):
             error.row = int(np.searchsorted(key.offsets, entry, "right")) - 1
         else:
@@ -248,6 +248,17 @@ class JoinFile(BaseJoin):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_index"}
+
+
+key_of, missing_of = attrgetter("_on"), attrgetter("_missing")
+
+
+def checked_joins(joins: Any) -> list[Any]:
+    joins = list(joins) if isinstance(joins, Sequence) else [joins]
+    for join in joins:
+        if not isinstance(join, BaseJoin):
+            raise InvalidTypeError(f"joins must be a list of Join and JoinFile, not hold {join!r}")
+    return joins
 
 
 def _flat(key: Any) -> np.ndarray:

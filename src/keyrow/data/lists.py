@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keyrow.data.numbers import CellError, holds, mask_of, plain, shown
+from keyrow.data.mixed import is_mixed, mix, parts_of
+from keyrow.data.numbers import CellError, holds, mask_of, nulls_of, plain, shown
 from keyrow.data.rows import offsets_of
 
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray, pa.ListViewArray)
@@ -24,6 +25,10 @@ _USUAL_SEPARATORS = "|,;"
 
 def is_list(array: Any) -> bool:
     return isinstance(array, (*_LISTS, pa.LargeListViewArray))
+
+
+def holds_lists(array: Any) -> bool:
+    return any(is_list(part) for _, part in parts_of(array)) if is_mixed(array) else is_list(array)
 
 
 def flatten(lists: Any) -> tuple[Any, np.ndarray]:
@@ -47,8 +52,11 @@ def split_bags(array: Any, sep: str | None) -> tuple[Any, np.ndarray]:
     array = plain(array)
     if is_list(array):
         return flatten(array)
+    if is_mixed(array):
+        return _split_mixed(array, lambda part: split_bags(part, sep))
     if not pa.types.is_string(array.type):
-        return array, np.arange(len(array) + 1)
+        present = ~nulls_of(array)
+        return array.filter(present), offsets_of(present)
     cells = pc.utf8_trim_whitespace(array)
     bracketed = np.zeros(len(cells), bool)
     if holds(cells, "["):
@@ -61,6 +69,18 @@ def split_bags(array: Any, sep: str | None) -> tuple[Any, np.ndarray]:
     rows = [np.repeat(np.arange(len(cells)), np.diff(offsets)) for _, offsets in (bare, inner)]
     order = np.argsort(np.concatenate(rows), kind="stable")
     return pa.concat_arrays([bare[0], inner[0]]).take(order), bare[1] + inner[1]
+
+
+def _split_mixed(array: Any, split: Callable[[Any], tuple[Any, np.ndarray]]) -> tuple[Any, Any]:
+    parts, owners = [pa.nulls(0)], [np.empty(0, np.int64)]
+    for rows, part in parts_of(array):
+        try:
+            entries, offsets = split(part)
+        except CellError as error:
+            raise error.among(rows) from None
+        parts.append(entries)
+        owners.append(np.repeat(rows, np.diff(offsets)))
+    return mix(parts, owners), offsets_of(np.bincount(np.concatenate(owners), minlength=len(array)))
 
 
 def _split_bare(cells: Any, sep: str | None) -> tuple[Any, np.ndarray]:
@@ -138,6 +158,8 @@ def split_vectors(array: Any, decimal_comma: bool) -> tuple[Any, np.ndarray]:
     """Entries and offsets of lists of numbers. As text they need no brackets and no `sep`."""
     if is_list(array):
         return flatten(array)
+    if is_mixed(array):
+        return _split_mixed(array, lambda part: split_vectors(plain(part), decimal_comma))
     if not pa.types.is_string(array.type):
         return array.drop_null(), offsets_of(mask_of(array.is_valid()))
     _refuse_elided(array)

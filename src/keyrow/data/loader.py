@@ -1,6 +1,6 @@
 """Batches from files: plan the rows, read them a window at a time, join, and deliver."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import cached_property, partial
@@ -18,12 +18,14 @@ from keyrow.data.background import ahead
 from keyrow.data.columns import ColumnType, FloatList, Id, IdList, Schema
 from keyrow.data.dataset import Dataset
 from keyrow.data.delivery import Batch, Delivery, delivery_to
+from keyrow.data.encoder import Encoder
 from keyrow.data.files import Csv
-from keyrow.data.joins import BaseJoin, Join, JoinFile, UnmatchedError
+from keyrow.data.joins import BaseJoin, Join, JoinFile, UnmatchedError, checked_joins, key_of
 from keyrow.data.passes import Pass, Prepared
 from keyrow.data.plan import Dealing, GroupPlan, RowPlan
 from keyrow.data.position import Position
 from keyrow.data.rows import Rows, count
+from keyrow.data.spelling import Spelling
 from keyrow.data.workspace import Workspace
 from keyrow.devices import device_named
 from keyrow.errors import FormatError, InvalidTypeError, InvalidValueError, MissingKeyError
@@ -89,7 +91,7 @@ class Loader(IterableDataset[Batch]):
             if not shuffle:
                 raise InvalidValueError("shuffle_window has no effect without shuffle=True")
         self._window_rows = shuffle_window
-        self._schema, self._joins = Schema(columns), _checked_joins(joins)
+        self._schema, self._joins = Schema(columns), checked_joins(joins)
         self._group_by, self._grouping = group_by, _grouping(group_by, columns)
         sources = self._schema.sources + (self._grouping.sources if self._grouping else [])
         self._dataset = Dataset(files, list(dict.fromkeys(sources)), csv)
@@ -119,6 +121,25 @@ class Loader(IterableDataset[Batch]):
         """A pass, which begins when its first batch is asked for."""
         delivery = delivery_to(self._device)
         return Pass(self._position, delivery, partial(self._prepare, delivery))
+
+    def encoder(
+        self, without: Iterable[str] = (), *, device: torch.device | str | int | None = None
+    ) -> Encoder:
+        """An `Encoder` with this loader's columns and joins, which reads text as its files were.
+
+        Args:
+            without: Names in `columns` that requests lack, such as the labels.
+            device: Where the batches go. By default where the loader's do.
+
+        >>> columns = {"user": Id(), "item": Id()}
+        >>> loader = Loader({"user": [7], "item": [1]}, columns=columns, batch_size=2)
+        >>> loader.encoder(without=["item"])([{"user": 8}])
+        {'user': tensor([8])}
+        """
+        columns = _columns_without(self._schema, self._joins, without)
+        spelling = Spelling.of_files(self._dataset.files, Schema(columns).sources)
+        device = self._device if device is None else device
+        return Encoder(columns, joins=self._joins, csv=spelling, device=device)
 
     def state_dict(self) -> dict[str, Any]:
         """JSON values from which a loader carries on after the last batch that was handed out."""
@@ -260,12 +281,20 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return int(rank), world_size
 
 
-def _checked_joins(joins: Any) -> list[BaseJoin]:
-    joins = list(joins) if isinstance(joins, Sequence) else [joins]
-    for join in joins:
-        if not isinstance(join, BaseJoin):
-            raise InvalidTypeError(f"joins must be a list of Join and JoinFile, not hold {join!r}")
-    return joins
+def _columns_without(schema: Schema, joins: Sequence[BaseJoin], without: Any) -> dict[str, Any]:
+    if not isinstance(without, Iterable):
+        raise InvalidTypeError(f"without must be a list of column names, not {without!r}")
+    names = [without] if isinstance(without, str) else list(without)
+    for name in names:
+        arguments.one_of(name, "each name in without", schema.types)
+        if name in map(key_of, joins):
+            raise InvalidValueError(
+                f"without names {name!r}, but a join is on that column. To leave out both, make a "
+                "keyrow.Encoder with the other columns and joins."
+            )
+    if schema.types.keys() <= set(names):
+        raise InvalidValueError("without names every column, which leaves nothing to encode")
+    return {name: kind for name, kind in schema.types.items() if name not in names}
 
 
 def _grouping(group_by: str | None, columns: Mapping[str, ColumnType]) -> Schema | None:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from keyrow.data.mixed import is_mixed, parts_of
 from keyrow.errors import InvalidTypeError, InvalidValueError, KeyrowError
 
 _NULLS = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n"}
@@ -35,9 +36,13 @@ class CellError(Exception):
         super().__init__(position, reason)
         self.position, self.reason, self.of_type = position, reason, of_type
 
-    def at(self, place: str, column: str) -> KeyrowError:
+    def among(self, rows: Sequence[int] | np.ndarray) -> "CellError":
+        """The same error in a larger array, of which this one was the `rows`."""
+        return CellError(int(rows[self.position]), self.reason, of_type=self.of_type)
+
+    def at(self, place: str, column: str, noun: str = "column") -> KeyrowError:
         kind = InvalidTypeError if self.of_type else InvalidValueError
-        return kind(f"{place}, column {column!r}: {self.reason}")
+        return kind(f"{place}, {noun} {column!r}: {self.reason}")
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,17 @@ def plain(array: Any) -> Any:
     return array
 
 
+def each_type(array: Any, convert: Callable[[Any], np.ndarray], dtype: type) -> np.ndarray:
+    """Convert a mixed array, one type at a time."""
+    values: np.ndarray = np.empty(len(array), dtype)
+    for rows, part in parts_of(array):
+        try:
+            values[rows] = convert(part)
+        except CellError as error:
+            raise error.among(rows) from None
+    return values
+
+
 def text_bytes(array: Any) -> np.ndarray:
     """The bytes of all cells of a string or binary array, for checks that skip a slow path."""
     _, offsets, data = array.buffers()
@@ -86,6 +102,13 @@ def mask_of(flags: Any) -> np.ndarray:
     return np.asarray(flags.fill_null(False).to_numpy(zero_copy_only=False))
 
 
+def nulls_of(array: Any) -> np.ndarray:
+    """Which values are null or NaN."""
+    if is_mixed(array):
+        return each_type(array, nulls_of, bool)
+    return mask_of(array.is_null(nan_is_null=True))
+
+
 def shown(array: Any, position: int) -> str:
     text = repr(array[position].as_py())
     return text if len(text) <= 60 else f"{text[:60]}..."
@@ -103,6 +126,8 @@ def evident_decimal(cells: Any) -> str | None:
 
 def to_floats(array: Any, notation: Notation, fill: float | None) -> np.ndarray:
     """float32 values. NaN counts as null, since that is how NumPy and pandas write one."""
+    if is_mixed(array):
+        return each_type(array, lambda part: to_floats(part, notation, fill), np.float32)
     array = plain(array)
     if pa.types.is_string(array.type):
         array = _parse(array, notation, pa.float64(), _float_cell)
@@ -128,6 +153,8 @@ def to_floats(array: Any, notation: Notation, fill: float | None) -> np.ndarray:
 
 def to_integers(array: Any, notation: Notation, fill: int | None) -> np.ndarray:
     """int64 values. Dates and times are seconds since 1970, in UTC unless they name a zone."""
+    if is_mixed(array):
+        return each_type(array, lambda part: to_integers(part, notation, fill), np.int64)
     array = plain(array)
     if pa.types.is_string(array.type):
         array = _parse(array, notation, pa.int64(), _integer_cell)

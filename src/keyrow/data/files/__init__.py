@@ -11,9 +11,10 @@ from keyrow.data.files.dialect import Csv
 from keyrow.data.files.json import open_json
 from keyrow.data.files.lines import LineSource
 from keyrow.data.files.location import FORMAT_OF_SUFFIX, Location, find
+from keyrow.data.files.memory import is_table
 from keyrow.errors import InvalidTypeError, InvalidValueError
 
-__all__ = ["Csv", "locate", "open_file"]
+__all__ = ["Csv", "check_csv", "locate", "open_file"]
 
 _COLUMNAR: dict[str, Any] = {"Parquet": ParquetFile, "ORC": OrcFile, "Arrow": ArrowFile}
 _FORMAT_OF_MAGIC = {
@@ -29,7 +30,7 @@ def locate(files: Any) -> list[Any]:
     """A `Location` for each file that the argument `files` names; tables stay as they are."""
     if isinstance(files, str | os.PathLike):
         return find(files)
-    if MemoryTable.takes(files):
+    if is_table(files):
         return [files]
     if not isinstance(files, Iterable) or isinstance(files, bytes) or hasattr(files, "read"):
         advice = " Call collect() on it." if hasattr(files, "collect") else ""
@@ -43,10 +44,14 @@ def locate(files: Any) -> list[Any]:
     return found
 
 
-def open_file(place: Any, wanted: Sequence[str], csv: Csv | None) -> DataFile:
-    """Read a header. `wanted` helps to find it; `select` must follow before rows are read."""
+def check_csv(csv: Any) -> None:
     if csv is not None and not isinstance(csv, Csv):
         raise InvalidTypeError(f"csv must be a keyrow.Csv, not {type(csv).__name__}")
+
+
+def open_file(place: Any, wanted: Sequence[str], csv: Csv | None) -> DataFile:
+    """Read a header. `wanted` helps to find it; `select` must follow before rows are read."""
+    check_csv(csv)
     if not isinstance(place, Location):
         return MemoryTable(place)
     kind = FORMAT_OF_SUFFIX.get(place.suffix) or _format_by_content(place)

@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from keyrow.data.files.location import Location
-from keyrow.data.numbers import Notation
-from keyrow.errors import InvalidValueError, MissingKeyError
+from keyrow.data.numbers import CellError, Notation
+from keyrow.errors import InvalidValueError, KeyrowError, MissingKeyError
 
 MAX_COLUMNS = 65_536
 MAX_CELL_BYTES = 4 << 20
@@ -24,11 +24,29 @@ CHUNK_ROWS = 1 << 16
 CHUNK_BYTES = 8 << 20
 
 
+class Origin:
+    """Where values come from, as far as reading them depends on it: a file, or a request."""
+
+    label: str
+    # What messages call a column.
+    noun = "column"
+    # Whether cells are as someone typed them, and not as a program stored them.
+    is_text = False
+
+    def notation(self, name: str) -> Notation:
+        """How numbers are spelled where a column holds them as text."""
+        return Notation()
+
+    def header_advice(self) -> str:
+        """What else may be the cause of a missing column."""
+        return ""
+
+
 @dataclass(frozen=True)
 class Chunk:
     """Consecutive rows of one file, by the names that were asked for."""
 
-    file: "DataFile"
+    file: Origin
     arrays: dict[str, Any]
     size: int
     first_row: int
@@ -49,13 +67,15 @@ class Chunk:
         line = "" if self.lines is None else f" (line {self.lines[row]})"
         return f"{self.file.label}, row {self.first_row + row + 1}{line}"
 
+    def blame(self, error: CellError, name: str) -> KeyrowError:
+        """The error to raise for a bad value, or a bad type, in a column."""
+        return error.at(self.file.label if error.of_type else self.where(error.position), name)
 
-class DataFile(ABC):
+
+class DataFile(Origin, ABC):
     """A file, cut into pieces that can be read in any order."""
 
     format: str
-    # Whether cells are as someone typed them, and not as a program stored them.
-    is_text = False
     location: Location
     names: list[str]
 
@@ -102,16 +122,8 @@ class DataFile(ABC):
         for piece in range(len(self.piece_starts) - 1):
             yield from self.read(piece)
 
-    def notation(self, name: str) -> Notation:
-        """How numbers are spelled where a column holds them as text."""
-        return Notation()
-
     def fingerprint(self) -> bytes:
         return self.location.fingerprint()
-
-    def header_advice(self) -> str:
-        """What else may be the cause of a missing column."""
-        return ""
 
 
 class Header:
@@ -131,19 +143,21 @@ class Header:
     def __contains__(self, name: str) -> bool:
         return bool(self._matches(name))
 
-    def position(self, name: str, file: DataFile) -> int:
+    def position(self, name: str, file: Origin) -> int:
         matches = self._matches(name)
         if len(matches) > 1:
-            found = ", ".join(f"{self._names[n]!r} (column {n + 1})" for n in matches[:5])
+            found = ", ".join(f"{self._names[n]!r} ({file.noun} {n + 1})" for n in matches[:5])
             raise InvalidValueError(
-                f"{file.label} has several columns that {name!r} may mean: {found}. Rename one."
+                f"{file.label} has several {file.noun}s that {name!r} may mean: {found}. "
+                "Rename one."
             )
         if not matches:
             shown = ", ".join(repr(other[:40]) for other in self._names[:20])
             more = f" and {len(self._names) - 20:,} more" if len(self._names) > 20 else ""
+            others = f", only {shown}{more}" if shown else ""
             close = difflib.get_close_matches(name, [other[:80] for other in self._names], 1)
             hint = f" Did you mean {close[0]!r}?" if close else file.header_advice()
-            raise MissingKeyError(f"{file.label} has no column {name!r}, only {shown}{more}.{hint}")
+            raise MissingKeyError(f"{file.label} has no {file.noun} {name!r}{others}.{hint}")
         return matches[0]
 
 

@@ -1,7 +1,7 @@
 """Parquet, ORC and Arrow files, and tables in memory."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ import pyarrow.parquet as pq
 
 from keyrow.data.files.base import Chunk, DataFile, rows_per_chunk
 from keyrow.data.files.location import Location
+from keyrow.data.files.memory import is_column, named_columns, to_arrow
+from keyrow.data.numbers import CellError
 from keyrow.errors import InvalidTypeError, InvalidValueError
 
 _READ_BUFFER_BYTES = 1 << 18
@@ -140,26 +142,7 @@ class MemoryTable(DataFile):
 
     def __init__(self, table: Any, label: str = "the table") -> None:
         self.label = label
-        if type(table).__module__.startswith("pandas"):
-            if any(name is not None and name not in table.columns for name in table.index.names):
-                table = table.reset_index()
-            self._columns = [column for _, column in table.items()]
-            names = table.columns
-        elif isinstance(table, Mapping):
-            names, self._columns = list(table), list(table.values())
-        elif isinstance(table, pa.Table | pa.RecordBatch):
-            names, self._columns = table.schema.names, table.columns
-        else:
-            names, self._columns = table.columns, table.get_columns()
-        self.names = [str(name) for name in names]
-
-    @staticmethod
-    def takes(table: Any) -> bool:
-        is_frame = any(base.__name__ == "DataFrame" for base in type(table).__mro__)
-        library = type(table).__module__.partition(".")[0]
-        return isinstance(table, Mapping | pa.Table | pa.RecordBatch) or (
-            is_frame and library in ("pandas", "polars")
-        )
+        self.names, self._columns = named_columns(table)
 
     def _partitions(self) -> dict[str, str | None]:
         return {}
@@ -177,27 +160,15 @@ class MemoryTable(DataFile):
         del self._columns
 
     def _to_arrow(self, name: str, column: Any) -> Any:
-        if isinstance(column, pa.Array | pa.ChunkedArray):
-            return column
-        if hasattr(column, "to_arrow"):
-            return column.to_arrow()
-        if getattr(column, "ndim", 1) == 2:
-            matrix = np.asarray(column)
-            return pa.FixedSizeListArray.from_arrays(matrix.reshape(-1), matrix.shape[1])
-        try:
-            return pa.array(
-                column.numpy() if hasattr(column, "numpy") else column, from_pandas=True
+        if not is_column(column):
+            raise InvalidTypeError(
+                f"{self.label}, column {name!r}, is a single {type(column).__name__}. "
+                "Give a list or an array, with a value for each row."
             )
-        except (pa.ArrowException, OverflowError, TypeError) as error:
-            reason = str(error)
-        if isinstance(column, Iterable):
-            # Numbers among strings, or integers above int64: the id rule reads them as text.
-            cells = [_spelled(cell) for cell in column]
-            try:
-                return pa.array(cells, from_pandas=True)
-            except (pa.ArrowException, TypeError):
-                pass
-        raise InvalidTypeError(f"{self.label}, column {name!r}, has no single type: {reason}")
+        try:
+            return to_arrow(column)
+        except CellError as error:
+            raise error.at(f"{self.label}, row {error.position + 1}", name) from None
 
     def _count_pieces(self) -> list[int]:
         rows = self._table.num_rows
@@ -216,12 +187,20 @@ class MemoryTable(DataFile):
         rows = self._table.num_rows
         digest = hashlib.sha256(b"%d" % rows)
         for row in np.linspace(0, rows - 1, min(rows, 128), dtype=np.int64).tolist():
-            digest.update(repr([column[row] for column in self._table.columns]).encode())
+            digest.update(repr([_sample(column[row]) for column in self._table.columns]).encode())
         return digest.digest()
 
 
-def _spelled(cell: Any) -> Any:
-    if isinstance(cell, list | tuple):
-        return [_spelled(entry) for entry in cell]
-    is_number = isinstance(cell, int | np.integer) or (isinstance(cell, float) and cell == cell)
-    return str(cell) if is_number else cell
+def _sample(cell: Any) -> Any:
+    """A mixed cell counts as its text, which is what the fingerprints in saved states cover."""
+    is_list = pa.types.is_list(cell.type)
+    if not pa.types.is_union(cell.type.value_type if is_list else cell.type):
+        return cell
+    value = cell.as_py()
+    if is_list:
+        return pa.scalar(value and [_spelled(entry) for entry in value], pa.list_(pa.string()))
+    return pa.scalar(_spelled(value), pa.string())
+
+
+def _spelled(value: Any) -> str | None:
+    return None if value is None else str(value)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keyrow.kernels.cpu.compiler import inline, kernel
+from keyrow.kernels.cpu.compiler import brief_kernel, inline, kernel
 from keyrow.kernels.cpu.pointers import Bytes, Int64s, advance
 from keyrow.kernels.cpu.xxh64 import U, xxh64
 
@@ -32,6 +32,12 @@ def _canonical_decimal(text: Bytes, size: int) -> tuple[bool, U]:
     return True, value
 
 
+@inline
+def _id_of(text: Bytes, size: int) -> np.int64:
+    is_decimal, number = _canonical_decimal(text, size)
+    return np.int64(number if is_decimal else xxh64(text, size))
+
+
 @kernel
 def text_to_ids(
     start: int, stop: int, text: Bytes, text_size: int, offsets: Int64s, ids: Int64s
@@ -43,7 +49,18 @@ def text_to_ids(
         if not 0 <= begin <= end <= text_size:
             outside += 1
             continue
-        value = advance(text, begin)
-        is_decimal, number = _canonical_decimal(value, end - begin)
-        ids[i] = np.int64(number if is_decimal else xxh64(value, end - begin))
+        ids[i] = _id_of(advance(text, begin), end - begin)
     return outside
+
+
+@brief_kernel
+def joined_to_ids(_: int, count: int, text: Bytes, text_size: int, ids: Int64s) -> int:
+    """The ids of `count` texts with a NUL between each two. Counts the bytes that are left over."""
+    begin = end = 0
+    for i in range(count):
+        end = begin
+        while end < text_size and text[end]:
+            end += 1
+        ids[i] = _id_of(advance(text, begin), end - begin)
+        begin = min(end + 1, text_size)
+    return text_size - end

@@ -1,0 +1,170 @@
+"""Batches from requests, by the same rules as batches from files."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from keyrow.data import lists
+from keyrow.data.columns import ColumnType, Id, IdList, Schema, source_of
+from keyrow.data.delivery import Batch, delivery_to
+from keyrow.data.files import Csv, check_csv
+from keyrow.data.files.base import Chunk
+from keyrow.data.joins import Join, JoinFile, UnmatchedError, checked_joins, key_of, missing_of
+from keyrow.data.mixed import is_mixed, parts_of
+from keyrow.data.numbers import holds, plain
+from keyrow.data.request import Fields, Request, RequestChunk
+from keyrow.data.rows import Lists, Rows, concatenate, take_rows
+from keyrow.data.shortcuts import shortcuts_for
+from keyrow.data.spelling import Spelling
+from keyrow.data.workspace import Workspace
+from keyrow.devices import device_named
+from keyrow.errors import InvalidValueError, KeyrowError, MissingKeyError
+
+
+class Encoder:
+    """Turns a request into the batch that a `Loader` gives for the same values.
+
+    A record's row never depends on the other records, and a batch shares no memory with its
+    request. Any thread may call an encoder, also in a forked process, and it can be pickled.
+
+    Args:
+        columns: The fields to read, as for a `Loader`. Other fields are ignored.
+        joins: `Join` and `JoinFile`, which run in order. None may drop rows.
+        csv: Read strings as the cells of a text file that was saved so: trimmed, null if blank,
+            and with its decimal mark. `Loader.encoder` also carries over what was detected.
+        device: Where the batches go. By default they stay on the host.
+
+    >>> encode = Encoder({"user": Id(), "seen": IdList(max_length=2)})
+    >>> batch = encode([{"user": 7, "seen": [1, 2, 3]}, {"user": "8", "seen": None}])
+    >>> batch["user"].tolist(), batch["seen"].tolist()
+    ([7, 8], [[2, 3], []])
+    """
+
+    def __init__(
+        self,
+        columns: Mapping[str, ColumnType],
+        *,
+        joins: Sequence[Join | JoinFile] = (),
+        csv: Csv | Spelling | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        self._schema, self._joins = Schema(columns), checked_joins(joins)
+        self._device = device_named("cpu" if device is None else device)
+        spelling = csv if isinstance(csv, Spelling) else _spelling_of(csv)
+        self._fields = Fields(self._schema.sources)
+        self._shortcuts = shortcuts_for(columns, spelling)
+        self._columns = {name: _Column(name, kind, spelling) for name, kind in columns.items()}
+        self._in_order: Rows = dict.fromkeys(self._schema.empty())
+        self._check_joins()
+
+    def __call__(self, records: Any) -> Batch:
+        """A dict of tensors `(B, ...)` and `Ragged`, with a row for each of the B records.
+
+        Args:
+            records: A list of dicts, a dict of columns, or an Arrow, pandas or Polars table.
+                A null is None or NaN. A field that is missing is an error.
+        """
+        request = self._fields.of(records)
+        rows = self._decode(request) if request.size else self._schema.empty()
+        delivery = delivery_to(self._device)
+        return delivery.hand_over(delivery.prepare(self._join(rows)))
+
+    def _decode(self, request: Request) -> Rows:
+        rows, done = self._in_order.copy(), 0
+        for shortcut in self._shortcuts:
+            if read := shortcut(request):
+                rows |= read
+                done += len(read)
+        if done < len(rows):
+            for name, column in self._columns.items():
+                if rows[name] is None:
+                    rows |= column.decode(request)
+        return rows
+
+    def _join(self, rows: Rows) -> Rows:
+        for join in self._joins:
+            try:
+                rows = join(rows, _workspace(self._device))
+            except UnmatchedError as error:
+                raise MissingKeyError(
+                    f"records[{error.row}]: {error.fact}. To allow that, pass missing='zeros'."
+                ) from None
+        return rows
+
+    def _check_joins(self) -> None:
+        """Joining no rows finds a wrong column name or type now."""
+        rows = self._join(self._schema.empty())
+        for join in self._joins:
+            # With a list for its key, a join drops entries, and every row stays.
+            if missing_of(join) == "drop" and not isinstance(rows[key_of(join)], Lists):
+                raise InvalidValueError(
+                    f"the join on {key_of(join)!r} has missing='drop', but an Encoder gives a row "
+                    "for each record. Make a keyrow.Encoder whose join has missing='zeros', and "
+                    "read its '.found' mask; or missing='error'."
+                )
+
+
+class _Column:
+    """One column alone, for when the shortcut over all of its type has declined."""
+
+    def __init__(self, name: str, kind: ColumnType, spelling: Spelling) -> None:
+        self._schema, self._spelling = Schema({name: kind}), spelling
+        self._shortcuts = shortcuts_for({name: kind}, spelling)
+        # From these characters in any cell, a loader learns how to read all cells of a column:
+        # its decimal mark, or the style of its lists. Records must not learn from each other.
+        self._telling_marks = {
+            source: "[,;|." if spelling.notation(source).continental else "[,;|"
+            for source in self._schema.sources
+        }
+        if isinstance(kind, Id | IdList) and getattr(kind, "weights", None) != source_of(
+            kind, name
+        ):
+            self._telling_marks[source_of(kind, name)] = "[" if isinstance(kind, IdList) else ""
+
+    def decode(self, request: Request) -> Rows:
+        for shortcut in self._shortcuts:
+            if rows := shortcut(request):
+                return rows
+        arrays = {
+            name: self._spelling.as_cells(request.array(name)) for name in self._schema.sources
+        }
+        rows = self._decode_apart(RequestChunk(self._spelling, arrays, request.size, 0))
+        # A copy, since Arrow may have passed the caller's own memory through.
+        return take_rows(rows, slice(0, request.size))
+
+    def _decode_apart(self, chunk: Chunk) -> Rows:
+        """What the loader gives for each record alone. Halving also finds the first bad one."""
+        if chunk.size == 1:
+            return self._schema.decode(chunk)
+        if not any(_holds(chunk.arrays[n], marks) for n, marks in self._telling_marks.items()):
+            with suppress(KeyrowError):
+                return self._schema.decode(chunk)
+        middle = chunk.size // 2
+        halves = chunk.slice(0, middle), chunk.slice(middle, chunk.size)
+        return concatenate([self._decode_apart(half) for half in halves])
+
+
+def _holds(array: Any, marks: str) -> bool:
+    """Whether any text in the array, or in its lists, has one of the characters."""
+    if not marks:
+        return False
+    if is_mixed(array):
+        return any(_holds(part, marks) for _, part in parts_of(array))
+    if lists.is_list(array := plain(array)):
+        return _holds(array.flatten(), marks)
+    return pa.types.is_string(array.type) and holds(array, marks)
+
+
+def _spelling_of(csv: Csv | None) -> Spelling:
+    check_csv(csv)
+    return Spelling() if csv is None else Spelling.of_csv(csv)
+
+
+@cache
+def _workspace(device: torch.device) -> Workspace:
+    """It keeps no buffers and starts no threads, so all calls can share it."""
+    return Workspace(distinct=device.type != "cpu")

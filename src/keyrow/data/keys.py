@@ -1,0 +1,63 @@
+"""Turn Arrow columns of any type into ids, and into the keys that `keep_keys` keeps."""
+
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from keyrow.data.files.base import Origin
+from keyrow.data.mixed import is_mixed
+from keyrow.data.numbers import CellError, each_type, holds, mask_of, plain, shown
+from keyrow.errors import InvalidTypeError
+from keyrow.ids import BadIdError, to_ids
+
+
+def ids_of(array: Any, origin: Origin, source: str) -> np.ndarray:
+    """int64 values, by the id rule."""
+    if is_mixed(array):
+        return each_type(array, lambda part: ids_of(part, origin, source), np.int64)
+    array = _respelled(array, origin, source)
+    try:
+        return to_ids(array).numpy()
+    except BadIdError as error:
+        raise CellError(error.position, error.reason) from None
+    except InvalidTypeError:
+        raise CellError(0, f"its type, {array.type}, is not that of an id", of_type=True) from None
+
+
+def keys_of(array: Any, origin: Origin, source: str) -> np.ndarray:
+    """What `ids_of` made its ids from, as int, str, bytes or None."""
+    if is_mixed(array):
+        return each_type(array, lambda part: keys_of(part, origin, source), object)
+    array = plain(_respelled(array, origin, source))
+    values = array.to_pylist()
+    if pa.types.is_floating(array.type) or pa.types.is_decimal(array.type):
+        values = [int(v) if isinstance(v, float | Decimal) and v == v else None for v in values]
+    return np.fromiter(values, object, len(values))
+
+
+def _respelled(array: Any, origin: Origin, source: str) -> Any:
+    if pa.types.is_run_end_encoded(array.type):
+        array = plain(array)
+    if origin.is_text and pa.types.is_string(array.type):
+        _refuse_rounded(array)
+        if holds(array, ",") and origin.notation(source).decimal == ",":
+            array = pc.replace_substring_regex(array, r"^(-?[0-9]+),0$", r"\1")
+    if pa.types.is_boolean(array.type) or pa.types.is_date32(array.type):
+        # As they would be spelled in a text file.
+        array = array.cast(pa.string())
+    return array
+
+
+def _refuse_rounded(cells: Any) -> None:
+    if holds(cells, "+"):
+        rounded = mask_of(pc.match_substring_regex(cells, r"^-?[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"))
+        if rounded.any():
+            row = int(rounded.argmax())
+            raise CellError(
+                row,
+                f"the id {shown(cells, row)} was saved in exponent notation, as spreadsheets do, "
+                "and its digits were lost. Export the file again with that column as text.",
+            )
