@@ -24,6 +24,7 @@ if _TYPE_CHECKING:
     from keyrow.checkpoint import save as save
     from keyrow.checkpoint import warm_start as warm_start
     from keyrow.data import Csv as Csv
+    from keyrow.data import Encoder as Encoder
     from keyrow.data import Float as Float
     from keyrow.data import FloatList as FloatList
     from keyrow.data import Id as Id
@@ -65,6 +66,7 @@ _HOMES = {
     "sources.mapped": ["MappedTable"],
     "embeddings": ["Embeddings", "Feature"],
     "data": ["Csv", "Float", "FloatList", "Id", "IdList", "Int", "Join", "JoinFile", "Loader"],
+    "data.encoder": ["Encoder"],
     "cache.cache": ["Cache"],
     "cache.policy": ["EnrichmentPolicy"],
     "payloads.payload": ["Payload", "PayloadFormat"],
