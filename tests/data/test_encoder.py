@@ -1,7 +1,6 @@
 """What an Encoder gives: a Loader's batch, for each record whatever the others are."""
 
 import datetime
-import json
 import math
 from dataclasses import dataclass
 from decimal import Decimal
@@ -12,7 +11,6 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import torch
-import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -20,6 +18,7 @@ import keyrow as kr
 from keyrow.data import columns as column_types
 from keyrow.data import encoder as encoder_module
 from keyrow.ids import NULL_ID
+from tests.data.batches import hashed, rows_of
 
 INTEGERS = st.integers(-3, 9) | st.sampled_from([2**24 + 1, 2**53, 2**60 + 2**36 + 1, -(2**63)])
 FLOATS = st.sampled_from([7.0, -0.0, 0.1, 2.5, 1e30, 3.4028235e38, math.nan, math.inf])
@@ -48,26 +47,6 @@ KINDS = [
 ]
 
 
-def rows_of(batch):
-    """Each record's row as plain values, which tell dtypes, -0.0 and the types of keys apart."""
-
-    def cells(column):
-        if isinstance(column, list):
-            return list(map(repr, column))
-        if isinstance(column, torch.Tensor):
-            return [f"{column.dtype} {row}" for row in column.tolist()]
-        weights = column.weights if column.weights is not None else column.values[:0]
-        ends = column.offsets.tolist()
-        return [
-            f"{column.values.dtype} {bag} {weights.dtype} {weights[start:stop].tolist()}"
-            for bag, start, stop in zip(column.tolist(), ends, ends[1:], strict=False)
-        ]
-
-    return [
-        list(zip(batch, row, strict=True)) for row in zip(*map(cells, batch.values()), strict=True)
-    ]
-
-
 def columns_of(records):
     return {name: [record[name] for record in records] for name in records[0]}
 
@@ -75,10 +54,6 @@ def columns_of(records):
 def loaded(table, columns, **options):
     [batch] = kr.Loader(table, columns=columns, batch_size=10**6, prefetch=0, **options)
     return batch
-
-
-def hashed(text):
-    return int(np.uint64(xxhash.xxh64_intdigest(text.encode())).view(np.int64))
 
 
 @st.composite
@@ -97,10 +72,25 @@ def requests_for(draw, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=repr)
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(data=st.data())
 def test_each_record_gives_what_a_loader_gives_for_it_alone(kind, data):
-    records, columns = data.draw(requests_for(kind)), {"x": kind}
+    check_against_a_loader(data.draw(requests_for(kind)), {"x": kind})
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=repr)
+def test_a_shortcut_declines_what_lies_just_past_its_edge(kind):
+    singles = [2**63, 10**400, 1e39, 2**60 + 2**36 + 1, math.nan, None, "", "a\0", True]
+    singles += ["-0", "007", "-1.125", "20240131", "9" * 19, "1_0", "7\n"]
+    records = [{"x": value, "w": None} for value in singles]
+    records += [{"x": [1, value], "w": [1, 2]} for value in singles]
+    records += [{"x": [1, 2], "w": w} for w in ([1], [1, 2, 3], [1, None], [1, math.nan])]
+    for record in records:
+        check_against_a_loader([record], {"x": kind})
+    check_against_a_loader([{"x": value, "w": 1} for value in (2**63, "7")], {"x": kind})
+
+
+def check_against_a_loader(records, columns):
     encode, good, expected, bad = kr.Encoder(columns), [], [], []
     for index, record in enumerate(records):
         try:
@@ -147,7 +137,6 @@ WHOLE_RECORDS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=60)
 @given(records=st.lists(WHOLE_RECORDS, min_size=1, max_size=5), which=st.integers(0, 5))
 def test_many_columns_and_joins_give_a_loaders_batch(joins, records, which):
     columns = {"a": kr.Float(-1), "id": kr.Id(keep_keys=True), "an": kr.Int(-2, column="a")}
@@ -278,60 +267,3 @@ def test_a_column_type_without_a_shortcut_goes_through_the_loaders_code():
 
     batch = kr.Encoder({"x": Doubled(), "y": kr.Float()})([{"x": 2, "y": 2}])
     assert (batch["x"].item(), batch["y"].item()) == (4, 2)
-
-
-CSV_CELLS = st.sampled_from(
-    [
-        *("", " ", "7", " 7 ", "7,0", "a", " a", "a+b", "1,2E+15", "1,5", "1.234", "1,234", "NA"),
-        *("1|2", "1,5|2,5", "[1,5; 2]", "\xa0é"),
-    ]
-)
-
-
-@pytest.mark.parametrize("decimal", [".", ","])
-@settings(max_examples=60)
-@given(kind=st.sampled_from(KINDS), cell=CSV_CELLS)
-def test_with_csv_a_string_is_read_as_the_cell_of_a_file(tmp_path_factory, decimal, kind, cell):
-    path = tmp_path_factory.getbasetemp() / "cell.csv"
-    path.write_text(f"k\tx\tw\n0\t{cell}\t{cell}\n")
-    csv, columns = kr.Csv("\t", decimal=decimal), {"x": kind}
-    loader = kr.Loader(path, columns=columns, batch_size=1, csv=csv, prefetch=0)
-    for encode in kr.Encoder(columns, csv=csv), loader.encoder():
-        try:
-            [expected] = loader
-        except kr.KeyrowError as error:
-            with pytest.raises(type(error), match=r"records\[0\]"):
-                encode([{"x": cell, "w": cell}])
-        else:
-            assert rows_of(encode([{"x": cell, "w": cell}])) == rows_of(expected)
-
-
-def test_a_loaders_encoder_keeps_the_decimal_mark_that_was_detected(tmp_path):
-    (tmp_path / "de.csv").write_text("user;price;click\nann;1,5;1\n")
-    (tmp_path / "en.csv").write_text("user,price,click\nann,1.5,1\n")
-    columns = {"user": kr.Id(), "price": kr.Float(), "click": kr.Float()}
-
-    def prices(files):
-        encode = kr.Loader(tmp_path / files, columns=columns, batch_size=1).encoder("click")
-        return encode({"user": ["a"] * 3, "price": [1.125, "1.125", " 1,125"]})["price"].tolist()
-
-    assert prices("de.csv") == [1.125, 1125, 1.125]
-    assert prices("en.csv") == [1.125, 1.125, 1125]
-    with pytest.raises(ValueError, match=r"records\[1\].*a decimal mark or a thousands mark"):
-        prices("*.csv")
-
-
-def test_a_json_lines_loaders_encoder_leaves_spaces_alone(tmp_path):
-    (tmp_path / "log.jsonl").write_text(json.dumps({"user": " ann"}))
-    loader = kr.Loader(tmp_path / "log.jsonl", columns={"user": kr.Id()}, batch_size=1)
-    [batch] = loader
-    assert loader.encoder()([{"user": " ann"}])["user"] == batch["user"] == hashed(" ann")
-
-
-def test_movielens_requests_give_the_rows_that_were_trained_on(real_data):
-    folder = real_data / "ml-latest-small"
-    movies = kr.JoinFile(folder / "movies.csv", on="movieId", columns={"genres": kr.IdList("|")})
-    columns = {"userId": kr.Id(), "movieId": kr.Id(), "rating": kr.Float(), "timestamp": kr.Int()}
-    loader = kr.Loader(folder / "ratings.csv", columns=columns, batch_size=500, joins=[movies])
-    records = json.loads(pd.read_csv(folder / "ratings.csv", nrows=500).to_json(orient="records"))
-    assert rows_of(loader.encoder()(records)) == rows_of(next(iter(loader)))

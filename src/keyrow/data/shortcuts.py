@@ -5,6 +5,7 @@ string to hash, and declines the rest by giving None. `columns.py` then reads it
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, chain
 from types import NoneType
@@ -20,8 +21,10 @@ from keyrow.ids import ids_of_strings
 
 _PLAIN_IDS: set[type] = {str, int, NoneType}
 _PLAIN_ENTRIES: set[type] = {str, int}
-_PLAIN_INTEGERS = {int, bool, NoneType}
-_PLAIN_FLOATS = {float, int, bool, NoneType}
+_PLAIN_INTEGERS: set[type] = {int, bool, NoneType}
+_PLAIN_FLOATS: set[type] = {float, int, bool, NoneType}
+_DIGITS = re.compile(r"-?[0-9]{1,18}")
+_DIGITS_AND_POINT = re.compile(r"-?[0-9]{1,18}(\.[0-9]+)?")
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 Shortcut = Callable[[Request], Rows | None]
@@ -77,12 +80,24 @@ class _Ids(_Columns):
 
 
 class _Numbers(_Columns):
+    _types: set[type]
+    _parse: Callable[[str], Any]
+    _spelled = _DIGITS
+
     def __init__(self, columns: Mapping[str, Float | Int], spelling: Spelling) -> None:
         super().__init__(columns, spelling)
         self._fills = [kind.fill for kind in columns.values()]
 
-    def _filled(self, cells: list[Any], size: int) -> list[Any]:
-        """With each column's fill, which may be None, in the place of None and NaN."""
+    def _numbers(self, cells: list[Any], size: int) -> list[Any] | None:
+        """With each column's fill, which may be None, in the place of a null."""
+        if not self._types.issuperset(map(type, cells)):
+            is_plain, parse = self._spelled.fullmatch, self._parse
+            cells = [
+                (parse(cell) if is_plain(cell) else cell or None) if type(cell) is str else cell
+                for cell in cells
+            ]
+            if not self._types.issuperset(map(type, cells)):
+                return None
         fills = self._fills
         if size > 1:
             fills = list(chain.from_iterable([fill] * size for fill in fills))
@@ -91,19 +106,27 @@ class _Numbers(_Columns):
 
 
 class _Floats(_Numbers):
+    _types, _parse = _PLAIN_FLOATS, float
+
+    def __init__(self, columns: Mapping[str, Float], spelling: Spelling) -> None:
+        super().__init__(columns, spelling)
+        notations = [spelling.notation(source_of(kind, name)) for name, kind in columns.items()]
+        if not any(notation.decimal == "," or notation.continental for notation in notations):
+            self._spelled = _DIGITS_AND_POINT
+
     def _read(self, cells: list[Any], request: Request) -> Rows | None:
-        if not _PLAIN_FLOATS.issuperset(map(type, cells)):
-            return None
-        values = _finite_floats(self._filled(cells, request.size))
+        numbers = self._numbers(cells, request.size)
+        values = None if numbers is None else _finite_floats(numbers)
         return None if values is None else self._named(values, request.size)
 
 
 class _Integers(_Numbers):
+    _types, _parse = _PLAIN_INTEGERS, int
+
     def _read(self, cells: list[Any], request: Request) -> Rows | None:
-        if not _PLAIN_INTEGERS.issuperset(map(type, cells)):
+        if (numbers := self._numbers(cells, request.size)) is None or None in numbers:
             return None
-        cells = self._filled(cells, request.size)
-        return None if None in cells else self._named(np.array(cells, np.int64), request.size)
+        return self._named(np.array(numbers, np.int64), request.size)
 
 
 class _FloatList(_Columns):
