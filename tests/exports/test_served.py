@@ -270,3 +270,31 @@ def test_threads_and_processes_see_exactly_one_version_while_a_trainer_exports(t
         assert len({answer for *_, answer in calls}) > 1
     for child in children:
         child.join()
+
+
+def test_a_table_with_code_of_its_own_is_refused(tmp_path):
+    class Doubled(kr.Table):
+        def forward(self, ids):
+            return 2 * super().forward(ids)
+
+    hooked, scaled = kr.Table(2), kr.Table(2)
+    hooked.register_forward_hook(lambda *call: 2 * call[2])
+    scaled.scale = nn.Parameter(torch.ones(2))
+    kr.export(tmp_path, nn.Sequential(kr.Table(2)))
+    for table, lost in (Doubled(2), "forward"), (hooked, "forward hooks"), (scaled, "parameters"):
+        with pytest.raises(TypeError, match=f"cannot serve '0': .* lack the {lost} of"):
+            kr.Served(tmp_path, nn.Sequential(table))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_the_current_version_freezes(tmp_path, dtype):
+    trainer = Trainer().train(3)
+    trainer.export(tmp_path, dtype=dtype)
+    trainer.train(4).export(tmp_path, dtype=dtype, incremental=True)
+    served = kr.Served(tmp_path, Ranker())
+    frozen, answer = kr.freeze(served), served(BATCH)
+    trainer.train(3).export(tmp_path)
+    served.refresh()
+    shutil.rmtree(tmp_path)
+    assert frozen.users.stored_dtype == getattr(torch, dtype)
+    torch.testing.assert_close(frozen(BATCH), answer)

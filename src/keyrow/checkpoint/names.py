@@ -8,10 +8,11 @@ from torch import nn
 from keyrow.embeddings import Embeddings, attribute_name
 from keyrow.torch_private import submodules_of
 
+COMPILED = "_orig_mod"
 _WRAPPED_AS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
-    "OptimizedModule": "_orig_mod",
+    "OptimizedModule": COMPILED,
 }
 
 

@@ -7,17 +7,18 @@ from typing import Any
 
 from torch import nn
 
+from keyrow import torch_private
 from keyrow.checkpoint import dense, trees
 from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.matching import Matcher
 from keyrow.disk.tensorfile import TensorReader
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
-from keyrow.exports.copying import eval_copy
+from keyrow.exports.copying import eval_copy, refuse_lost_code
 from keyrow.exports.manifest import Manifest, path_of
 from keyrow.exports.served_table import ServedTable
 from keyrow.sources.mapped_reader import MappedRows
 from keyrow.sources.source import fall_back_of
-from keyrow.tables.state import tables_in
+from keyrow.tables.state import state_of, tables_in
 
 
 class _ServingJob(TrainingJob):
@@ -99,6 +100,10 @@ class Blueprint:
 def _refuse_unfit(model: nn.Module) -> None:
     if any(isinstance(part, ServedTable) for part in model.modules()):
         raise UsageError("this model is served already; pass one whose tables are keyrow.Tables")
+    if any(map(torch_private.is_managed_by_fsdp, model.modules())):
+        raise UsageError("cannot serve a model that FSDP has sharded; build one without FSDP")
+    tables = ((name, part) for name, part in model.named_modules() if state_of(part))
+    refuse_lost_code(model, {id(t): repr(n) if n else "the model" for n, t in tables}, "serve")
     for name, tensor in *model.named_parameters(), *model.named_buffers():
         if tensor.is_meta:
             raise UsageError(

@@ -1,13 +1,15 @@
 """Copy a model without copying its rows."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from torch import nn
 
-from keyrow.checkpoint.names import inner_name, joined
+from keyrow import torch_private
+from keyrow.checkpoint.names import COMPILED, inner_name, joined
 from keyrow.embeddings import Embeddings, attribute_name
+from keyrow.errors import InvalidTypeError
 from keyrow.sources.source import Source
 from keyrow.tables.state import state_of
 
@@ -36,17 +38,43 @@ def named_sources(model: nn.Module) -> Iterator[tuple[str, Source]]:
                 yield joined(path, name), part
 
 
-def eval_copy(model: M, replacements: Iterable[tuple[Any, Any]], *, unwrap: bool = False) -> M:
+def refuse_lost_code(model: nn.Module, replaced: Mapping[int, str], action: str) -> None:
+    """What replaces a table has `Table`'s call and rows, and nothing else.
+
+    Args:
+        replaced: The names of the sources that will be replaced, by their `id`.
+    """
+    holders = [module for module in model.modules() if not isinstance(module, Embeddings)]
+    called = {model, *(child for holder in holders for child in holder.children())}
+    for module in (module for module in model.modules() if id(module) in replaced):
+        has_own_forward = not type(module).forward.__module__.startswith(("keyrow.", "torch."))
+        if module in called and has_own_forward:
+            lost = "forward"
+        elif module in called and torch_private.has_forward_hooks(module):
+            lost = "forward hooks"
+        elif state_of(module) and any(True for _ in nn.Module.named_parameters(module)):
+            lost = "parameters"
+        else:
+            continue
+        raise InvalidTypeError(
+            f"cannot {action} {replaced[id(module)]}: the table in its place would lack the {lost} "
+            f"of this {type(module).__name__}. Move that code to a module that holds the table."
+        )
+
+
+def eval_copy(model: M, replacements: Iterable[tuple[Any, Any]], *, compiled: bool = True) -> M:
     """A deep copy in eval mode and without gradients, with each `(old, new)` part replaced.
 
-    The old parts are not looked into. Any other source that is no module is shared. With `unwrap`,
-    what DDP or `torch.compile` has wrapped takes the wrapper's place.
+    The old parts are not looked into. Any other source that is no module is shared. What DDP has
+    wrapped takes the wrapper's place, and the same goes for `torch.compile` unless `compiled`.
     """
     memo = {id(source): source for source in sources_in(model) if not isinstance(source, nn.Module)}
     memo |= {id(old): new for old, new in replacements}
-    for module in reversed(list(model.modules())) if unwrap else ():  # inner wrappers first
-        if inner := inner_name(module):
+    for module in reversed(list(model.modules())):  # inner wrappers first
+        if (inner := inner_name(module)) and not (compiled and inner == COMPILED):
             memo[id(module)] = copy.deepcopy(getattr(module, inner), memo)
     copied = copy.deepcopy(model, memo)
     copied.eval()
-    return copied.requires_grad_(False)
+    for parameter in copied.parameters():
+        parameter.requires_grad = False  # a lazy module's refuses `requires_grad_`
+    return copied

@@ -6,15 +6,16 @@ import torch
 from torch import nn
 
 from keyrow import torch_private
-from keyrow.arguments import one_of
 from keyrow.cache.cache import Cache
 from keyrow.checkpoint.names import prefixes_of
 from keyrow.embeddings import Embeddings, use_frozen_lookup
 from keyrow.errors import InvalidTypeError, KeyrowError, UsageError
-from keyrow.exports.copying import eval_copy, named_sources
+from keyrow.exports.copying import eval_copy, named_sources, refuse_lost_code
+from keyrow.exports.served import Served
 from keyrow.frozen.lookup import look_up
 from keyrow.frozen.programs import guard_exports
-from keyrow.frozen.table import ROW_DTYPES, FrozenTable, chain_of
+from keyrow.frozen.table import FrozenTable, chain_of
+from keyrow.sources.mapped_rows import float_dtype
 from keyrow.sources.source import Source, is_sharded
 from keyrow.tables import claims
 from keyrow.tables.state import state_of
@@ -22,7 +23,7 @@ from keyrow.tables.state import state_of
 _FROM_RANKS = "Write the model with keyrow.export, and freeze a keyrow.Served of it in one process."
 
 
-def freeze(model: nn.Module, *, dtype: str | torch.dtype | None = None) -> nn.Module:
+def freeze(model: nn.Module | Served[Any], *, dtype: str | torch.dtype | None = None) -> nn.Module:
     """A copy of a model in eval mode, whose lookups are standard torch ops.
 
     It gives the model's eval results, to rounding. `torch.export`, AOTInductor and ONNX take it,
@@ -30,8 +31,9 @@ def freeze(model: nn.Module, *, dtype: str | torch.dtype | None = None) -> nn.Mo
     its tables wait until their rows are copied.
 
     Args:
-        model: An `Embeddings`, a `Table`, or any module that holds some. Every source must be able
-            to list its `ids()`. Wrappers of DDP and `torch.compile` are left out of the copy.
+        model: An `Embeddings`, a `Table`, any module that holds some, or a `Served` for its current
+            version. Every source must be able to list its `ids()`. Wrappers of DDP and
+            `torch.compile` are left out of the copy.
         dtype: How rows are stored: "float32", "float16", "bfloat16", or "int8" with a scale for
             each row. By default as their source stores them. Integer rows always stay exact.
 
@@ -42,18 +44,25 @@ def freeze(model: nn.Module, *, dtype: str | torch.dtype | None = None) -> nn.Mo
     >>> frozen({"tags": (torch.tensor([7, 8]), torch.tensor([2, 0]))}).concat().tolist()
     [[0.5, 1.0], [0.0, 0.0]]
     """
+    if isinstance(model, Served):
+        with model.pinned() as current:
+            return freeze(current, dtype=dtype)
     if not isinstance(model, nn.Module):
-        raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    if dtype is not None:
-        dtype = ROW_DTYPES[one_of(str(dtype).removeprefix("torch."), "dtype", ROW_DTYPES)]
+        raise InvalidTypeError(
+            f"model must be an nn.Module or a Served, not {type(model).__name__}"
+        )
+    if any(map(torch_private.is_managed_by_fsdp, model.modules())):
+        raise UsageError(f"cannot freeze a model that FSDP has sharded. {_FROM_RANKS}")
+    dtype = None if dtype is None else float_dtype(dtype)
     sources = _outermost_sources(model)
     for name, source in sources.values():
         _refuse_unlisted_rows(name, source)
-    _refuse_lost_code(model, {key: name for key, (name, _) in sources.items()})
+    unfrozen = {key: n for key, (n, s) in sources.items() if not isinstance(s, FrozenTable)}
+    refuse_lost_code(model, unfrozen, "freeze")
     states = [state_of(part) for _, source in sources.values() for part in chain_of(source)]
     with claims.freezing([state for state in states if state]):
         tables = [(source, _table_of(name, source, dtype)) for name, source in sources.values()]
-        frozen = eval_copy(model, tables, unwrap=True)
+        frozen = eval_copy(model, tables, compiled=False)
     _switch_over(frozen)
     return frozen
 
@@ -83,23 +92,6 @@ def _refuse_unlisted_rows(name: str, source: Source) -> None:
             raise InvalidTypeError(
                 f"{refusal} {type(part).__name__}, which cannot list its ids. Give it a method "
                 "ids(), or put MappedTable.create(path, ids, source) in its place."
-            )
-
-
-def _refuse_lost_code(model: nn.Module, names: dict[int, str]) -> None:
-    """A frozen table has `Table`'s call, and no other. An `Embeddings` never calls its sources."""
-    if any(map(torch_private.is_managed_by_fsdp, model.modules())):
-        raise UsageError(f"cannot freeze a model that FSDP has sharded. {_FROM_RANKS}")
-    holders = [module for module in model.modules() if not isinstance(module, Embeddings)]
-    for module in [model, *(child for holder in holders for child in holder.children())]:
-        if id(module) not in names or isinstance(module, FrozenTable):
-            continue
-        has_own_forward = not type(module).forward.__module__.startswith(("keyrow.", "torch."))
-        if has_own_forward or torch_private.has_forward_hooks(module):
-            raise InvalidTypeError(
-                f"cannot freeze {names[id(module)]}: its frozen table would lack the "
-                f"{'forward' if has_own_forward else 'forward hooks'} of this "
-                f"{type(module).__name__}. Move that code to a module that holds the table."
             )
 
 

@@ -15,7 +15,6 @@ from keyrow.sources.mapped_format import STORED_DTYPES
 from keyrow.sources.mapped_rows import BadRowError, encode
 from keyrow.sources.source import Source, checked_rows, fall_back_of
 
-ROW_DTYPES = {name: dtype for name, dtype in STORED_DTYPES.items() if dtype != torch.int64}
 _VALUES_IN_A_PIECE = 1 << 19
 
 
@@ -133,4 +132,4 @@ def _ids_of(source: Source) -> np.ndarray:
 def _own_dtype(source: Source) -> torch.dtype:
     """The stored type, if all of the chain share one, and else the one that holds every other."""
     first, *others = {getattr(part, "stored_dtype", part.dtype) for part in chain_of(source)}
-    return first if not others and first in ROW_DTYPES.values() else torch.float32
+    return first if not others and first in STORED_DTYPES.values() else torch.float32

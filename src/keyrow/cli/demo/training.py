@@ -76,7 +76,7 @@ def run(settings: Settings) -> dict[str, Any] | None:
         report = {"loss": str(settings.loss), "ranks": ranks, "train_ratings": data.train_count}
         report |= _train(model, batches, settings, rank, ranks)
         report |= _test(model, loader(data.test, 1 << 14), data)
-        version = settings.export and kr.export(settings.export, model)
+        version = kr.export(settings.export, model) if settings.export else None
         report |= {"exported_version": version, "user": data.user}
         if settings.export is None:
             report["recommendations"] = _recommend(model.eval(), joins, data, settings.device)
