@@ -61,7 +61,7 @@ def train(folder: str, hours: int, pause_s: float) -> None:
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
-        model.hours += 1
+        model.hours.add_(1)
         # A delta grows until the next full export, so there is one of those each day.
         version = kr.export(folder, model, dtype="int8", incremental=hour % HOURS_A_DAY > 0)
         print(f"Exported version {version}", flush=True)

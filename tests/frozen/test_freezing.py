@@ -231,7 +231,7 @@ def hooked_table():
         (hooked_table, None, "lack the forward hooks"),
         (lambda: table_of({1: 1.0, 77: 1e6}), "float16", "id 77.*too large for torch.float16"),
         (lambda: table_of({77: float("nan")}), "int8", "id 77.*finite"),
-        (lambda: kr.Table(1), "int64", "dtype must be one of 'float32'"),
+        (lambda: kr.Table(1), "int64", "dtype must be one of float32"),
         (Unlisted, None, "must be an nn.Module"),
     ],
 )

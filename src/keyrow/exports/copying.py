@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from keyrow import torch_private
@@ -52,7 +53,7 @@ def refuse_lost_code(model: nn.Module, replaced: Mapping[int, str], action: str)
             lost = "forward"
         elif module in called and torch_private.has_forward_hooks(module):
             lost = "forward hooks"
-        elif state_of(module) and any(True for _ in nn.Module.named_parameters(module)):
+        elif state_of(module) and any(map(torch.numel, module.parameters())):  # its own is empty
             lost = "parameters"
         else:
             continue
