@@ -1,5 +1,7 @@
 """The integer hash behind the index, the owner of an id, and a row's first values."""
 
+from typing import Any
+
 import numpy as np
 
 from keyrow.kernels.cpu.compiler import inline
@@ -17,4 +19,9 @@ def splitmix64(value: int) -> np.uint64:
 @inline
 def home_of(value: int, places: int) -> np.int64:
     """A place in `[0, places)`, from the hash's high half; the low half picks an id's rank."""
-    return np.int64(((splitmix64(value) >> np.uint64(32)) * np.uint64(places)) >> np.uint64(32))
+    return home_of_hash(splitmix64(value), places)
+
+
+@inline
+def home_of_hash(hashed: Any, places: int) -> np.int64:
+    return np.int64(((np.uint64(hashed) >> np.uint64(32)) * np.uint64(places)) >> np.uint64(32))
