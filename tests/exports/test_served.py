@@ -163,9 +163,9 @@ def test_rolling_back_pinning_and_a_folder_made_anew(tmp_path):
 def test_only_new_files_are_checksummed_and_no_call_waits_for_that(tmp_path, monkeypatch):
     trainer, checked, verify = Trainer(), [], MappedFile.verify
 
-    def watched(file):
+    def watched(file, pause):
         assert finishes(lambda: checked.append((served(BATCH), len(file.entries))))
-        verify(file)
+        verify(file, pause)
 
     monkeypatch.setattr(MappedFile, "verify", watched)
     _, first = trainer.train().export(tmp_path)
@@ -228,7 +228,7 @@ def test_a_child_that_is_forked_during_a_refresh_can_refresh(tmp_path, monkeypat
     trainer.export(tmp_path)
     served = kr.Served(tmp_path, Ranker())
     trainer.export(tmp_path)
-    monkeypatch.setattr(MappedFile, "verify", lambda _: (inside.set(), forked.wait()))
+    monkeypatch.setattr(MappedFile, "verify", lambda *_: (inside.set(), forked.wait()))
     with ThreadPoolExecutor(1) as pool:
         refresh = pool.submit(served.refresh)
         inside.wait()

@@ -1,6 +1,7 @@
 """A tensor file in memory, shared with every other process that maps it."""
 
 import mmap
+from collections.abc import Callable
 
 import numpy as np
 
@@ -31,10 +32,11 @@ class MappedFile:
         entry = self.entries[name]
         return self._bytes[entry.start : entry.start + entry.nbytes]
 
-    def verify(self) -> None:
+    def verify(self, pause: Callable[[], None] = lambda: None) -> None:
         """Check every tensor's checksum. This also spares later lookups their page faults."""
         for name in self.entries:
             data, checksum = self.bytes_of(name), Checksum()
             for start in range(0, len(data), _HASHED_BYTES):
                 checksum.update(data[start : start + _HASHED_BYTES])
             self._reader.check_sum(name, checksum)
+            pause()

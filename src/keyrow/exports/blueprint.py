@@ -1,5 +1,6 @@
 """Build the model of a version: a copy of the user's, with that version's weights and rows."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,8 +14,9 @@ from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.matching import Matcher
 from keyrow.disk.tensorfile import TensorReader
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
-from keyrow.exports.copying import eval_copy, refuse_lost_code
+from keyrow.exports.copying import eval_copy, refuse_lost_code, shared_parts
 from keyrow.exports.manifest import Manifest, path_of
+from keyrow.exports.pacing import Pause, PausingMemo
 from keyrow.exports.served_table import ServedTable
 from keyrow.sources.mapped_reader import MappedRows
 from keyrow.sources.source import fall_back_of
@@ -42,7 +44,7 @@ class Blueprint:
         _refuse_unfit(model)
         vacancies = {table: _Vacancy(table) for table in tables_in([model]).values()}
         self._model = eval_copy(model, vacancies.items())
-        self._job = _ServingJob(self._model, (), None)
+        self._job, self._shared = _ServingJob(self._model, (), None), shared_parts(self._model)
         self._vacancies = {
             self._job.plain(name): part
             for name, part in self._model.named_modules()
@@ -55,18 +57,30 @@ class Blueprint:
         }
 
     def build(
-        self, folder: Path, manifest: Manifest, reader: TensorReader, rows: Mapping[str, MappedRows]
+        self,
+        folder: Path,
+        manifest: Manifest,
+        reader: TensorReader,
+        rows: Mapping[str, MappedRows],
+        pause: Pause,
     ) -> nn.Module:
         """`reader` has the version's dense file, and `rows` are by the names that were exported."""
         matcher = Matcher(self._job, trees.read(reader, "contents") | {"tables": rows}, {})
+        pause()
         state = trees.read(reader, "dense")
         try:
+            pause()
             names = matcher.tables_one_to_one(self._vacancies)
+            pause()
             new_names = matcher.new_weight_names(state)
             state = {new_names.get(name, name): value for name, value in state.items()}
             dense.check(self._job, state)
-            model = eval_copy(self._model, self._tables(manifest, names, rows).items())
-            dense.load_model(_ServingJob(model, (), None), state)
+            memo, tables = PausingMemo(pause), self._tables(manifest, names, rows, pause)
+            memo.update(self._shared | {id(vacancy): table for vacancy, table in tables.items()})
+            job = _ServingJob(model := copy.deepcopy(self._model, memo), (), None)
+            pause()
+            dense.load_model(job, state)
+            pause()
         except InvalidValueError as error:
             path = path_of(folder, manifest.number)
             raise InvalidValueError(f"cannot serve {path}: {error}") from None
@@ -75,12 +89,17 @@ class Blueprint:
         return model
 
     def _tables(
-        self, manifest: Manifest, names: Mapping[str, str], rows: Mapping[str, MappedRows]
+        self,
+        manifest: Manifest,
+        names: Mapping[str, str],
+        rows: Mapping[str, MappedRows],
+        pause: Pause,
     ) -> dict[_Vacancy, ServedTable]:
         exported = {vacancy: names[name] for name, vacancy in self._vacancies.items()}
         tables: dict[Any, ServedTable] = {}
         # A table that others fall back to comes before them.
         for vacancy in sorted(exported, key=self._fall_back_depth):
+            pause()
             name, source = exported[vacancy], self._fall_backs.get(vacancy)
             if (dim := rows[name].dim) != vacancy.dim:
                 raise InvalidValueError(

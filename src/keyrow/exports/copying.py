@@ -17,13 +17,16 @@ from keyrow.tables.state import state_of
 M = TypeVar("M", bound=nn.Module)
 
 
-def sources_in(model: nn.Module) -> Iterator[Source]:
-    """The sources that are modules of the model, attributes of those, or parts of features."""
-    return (source for _, source in named_sources(model))
+def shared_parts(model: nn.Module) -> dict[int, Any]:
+    """What a copy shares with the model, as a memo for `copy.deepcopy`."""
+    return {id(part): part for _, part in named_sources(model) if not isinstance(part, nn.Module)}
 
 
 def named_sources(model: nn.Module) -> Iterator[tuple[str, Source]]:
-    """Those sources with their paths, also from an attribute's list, tuple or dict. Some repeat."""
+    """The sources that are modules, parts of features, or attributes, with their paths.
+
+    An attribute's list, tuple or dict is looked into. Some sources repeat.
+    """
     for path, module in model.named_modules(remove_duplicate=False):
         held: list[tuple[str, Any]] = [("", module)]
         own_state = state_of(module)  # a table's inside, which is a source too
@@ -69,8 +72,7 @@ def eval_copy(model: M, replacements: Iterable[tuple[Any, Any]], *, compiled: bo
     The old parts are not looked into. Any other source that is no module is shared. What DDP has
     wrapped takes the wrapper's place, and the same goes for `torch.compile` unless `compiled`.
     """
-    memo = {id(source): source for source in sources_in(model) if not isinstance(source, nn.Module)}
-    memo |= {id(old): new for old, new in replacements}
+    memo = shared_parts(model) | {id(old): new for old, new in replacements}
     for module in reversed(list(model.modules())):  # inner wrappers first
         if (inner := inner_name(module)) and not (compiled and inner == COMPILED):
             memo[id(module)] = copy.deepcopy(getattr(module, inner), memo)

@@ -17,7 +17,7 @@ from keyrow import forking
 from keyrow.arguments import flag, whole_number
 from keyrow.disk.durable import local_path
 from keyrow.errors import UsageError
-from keyrow.exports import versions
+from keyrow.exports import pacing, versions
 from keyrow.exports.blueprint import Blueprint
 from keyrow.exports.manifest import Manifest
 from keyrow.exports.mapping import MappedVersion
@@ -137,10 +137,11 @@ class Served(Generic[Model]):
     def _load(self, old: _Version | None, verify: bool, manifest: Manifest) -> _Version:
         if old and old.manifest == manifest:
             return old
+        known, pause = (old.mapped.files, pacing.paced()) if old else ({}, pacing.never)
         # All is opened before anything slow is done, so the exporter may then remove it.
         with manifest.dense.open(self._path) as reader:
-            mapped = MappedVersion(self._path, manifest, old.mapped.files if old else {})
-            model = self._blueprint.build(self._path, manifest, reader, mapped.rows)
+            mapped = MappedVersion(self._path, manifest, known, pause)
+            model = self._blueprint.build(self._path, manifest, reader, mapped.rows, pause)
         if verify:
             mapped.verify()
         return _Version(manifest, model, mapped)

@@ -32,6 +32,7 @@ class ServedTable(nn.Module):
         self.dim, self.stored_dtype, self.device = rows.dim, rows.stored_dtype, device
         self._source = rows if fall_back is None else _WithFallBack(rows, fall_back)
         self._rows, self._count, self._call = rows, count, TableCall(self._source)
+        self.training = False
 
     if TYPE_CHECKING:
 
