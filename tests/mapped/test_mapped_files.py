@@ -161,3 +161,12 @@ def test_version_1_still_opens(dtype):
     rows, found = kr.MappedTable(FIXTURES / dtype).read(["user_7", 5, -(2**63), 0])
     assert rows.tolist() == [[254, -2], [0, 0], [127, 1], [0, 0]]
     assert found.tolist() == [True, False, True, True]
+
+
+def test_an_index_that_is_built_in_a_file_has_the_same_bytes(tmp_path, monkeypatch):
+    ids, rows = torch.randperm(100_000), torch.rand(100_000, 1)
+    kr.MappedTable.create(tmp_path / "memory", ids, rows)
+    monkeypatch.setattr("keyrow.sources.mapped_writer._MOST_INDEX_BYTES_IN_MEMORY", 0)
+    kr.MappedTable.create(tmp_path / "file", ids, rows)
+    [first], [second] = (list((tmp_path / name).iterdir()) for name in ("memory", "file"))
+    assert first.read_bytes() == second.read_bytes()

@@ -1,5 +1,6 @@
 """Rows as a mapped table stores them. A value that the stored dtype would ruin is refused."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -90,6 +91,7 @@ def encode(rows: Tensor, dtype: torch.dtype, first_row: int) -> tuple[Tensor, Te
             refuse(~exact | (rows != rows.trunc()), "is no exact integer, so it cannot be int64")
         return rows.view(dtype) if rows.dtype == torch.uint64 else rows.long(), None
     stored = rows.to(dtype)
-    if rows.dtype != dtype and (infinite := stored.isinf()).any():
-        refuse(infinite & rows.isfinite(), f"is too large for {dtype}")
+    # The extremes take a tenth of the time of a mask.
+    if rows.dtype != dtype and len(rows) and not all(map(math.isfinite, stored.aminmax())):
+        refuse(stored.isinf() & rows.isfinite(), f"is too large for {dtype}")
     return stored, None

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from keyrow.buffers import map_zeros
 from keyrow.disk.tensorfile import TensorWriter, bytes_of
 from keyrow.errors import InvalidValueError
 from keyrow.kernels.cpu import deltas
@@ -23,6 +24,7 @@ DELTA_RANKS = RANKS | {"filter": 1, "start": 1}
 
 _PIECE_BYTES = 2 << 20
 _INDEX_LOAD = 0.5
+_MOST_INDEX_BYTES_IN_MEMORY = 32 << 20
 
 
 class DuplicateIdError(InvalidValueError):
@@ -72,9 +74,12 @@ class RowsWriter:
 
     def finish(self) -> None:
         """Write all that follows the rows."""
-        index_shape = self._build_index()
+        buckets = self._empty_index()
+        self._fill_index(buckets)
         self._align("padding")
-        self._copy("index", self._index, torch.int64, index_shape)
+        self._writer.declare(self._prefix + "index", torch.int64, buckets.shape)
+        for piece in torch.from_numpy(buckets).split(_PIECE_BYTES // CACHE_LINE):
+            self._writer.append(self._prefix + "index", piece)
         self._copy("ids", self._ids, torch.int64, (self.count,))
         if self._prefix:
             self._writer.add(self._prefix + "filter", torch.from_numpy(self._filter()))
@@ -92,15 +97,20 @@ class RowsWriter:
         for piece in _replay(spool, np.uint8):
             self._writer.append(self._prefix + name, torch.from_numpy(piece))
 
-    def _build_index(self) -> tuple[int, int]:
-        """Fill the index in its own file, so that it too may be larger than memory."""
-        count, done = buckets_for(self.count, _INDEX_LOAD), 0
-        shape = (count, index_kernels.BUCKET_WORDS)
+    def _empty_index(self) -> np.ndarray:
+        """A large one lies in a file, which is slower, but may be larger than memory."""
+        count = buckets_for(self.count, _INDEX_LOAD)
+        shape, size = (count, index_kernels.BUCKET_WORDS), count * CACHE_LINE
+        if size <= _MOST_INDEX_BYTES_IN_MEMORY:
+            return np.ndarray(shape, np.int64, map_zeros(size))
         # Real zeros, not a hole: writing through a mapping to a full disk kills the process.
         zeros = np.zeros(_PIECE_BYTES, np.uint8)
-        for start in range(0, count * CACHE_LINE, len(zeros)):
-            _spool(self._index, zeros[: count * CACHE_LINE - start])
-        buckets = np.memmap(self._index, np.int64, "r+", shape=shape)
+        for start in range(0, size, len(zeros)):
+            _spool(self._index, zeros[: size - start])
+        return np.memmap(self._index, np.int64, "r+", shape=shape)
+
+    def _fill_index(self, buckets: np.ndarray) -> None:
+        count, done = len(buckets), 0
         for ids in _replay(self._ids, np.int64):
             rows = np.arange(done, done := done + len(ids), dtype=np.int32)
             if index_kernels.assign(len(ids), buckets, count, ids, rows):
@@ -109,7 +119,6 @@ class RowsWriter:
                 index_kernels.find(len(ids), directory, ids, kept)
                 at = int((kept != rows).argmax())
                 raise DuplicateIdError(int(ids[at]), int(kept[at]), int(rows[at]))
-        return shape
 
     def _filter(self) -> np.ndarray:
         words = np.zeros(self.count // deltas.IDS_A_WORD + 1, np.int64)
