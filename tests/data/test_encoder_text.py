@@ -1,6 +1,7 @@
 """A request's strings are read as the cells of the files that the loader read."""
 
 import json
+import uuid
 
 import pandas as pd
 import pytest
@@ -48,6 +49,16 @@ def test_a_json_lines_loaders_encoder_leaves_spaces_alone(tmp_path):
     loader = kr.Loader(tmp_path / "log.jsonl", columns={"user": kr.Id()}, batch_size=1)
     [batch] = loader
     assert loader.encoder()([{"user": " ann"}])["user"] == batch["user"] == hashed(" ann")
+
+
+def test_a_uuid_is_the_text_that_the_files_had(tmp_path):
+    user = uuid.UUID(int=2**127 + 10)
+    (tmp_path / "log.csv").write_text(f"user,friends\n{user},{user}\n,{user}\n")
+    columns = {"user": kr.Id(keep_keys=True), "friends": kr.IdList(keep_keys=True)}
+    loader = kr.Loader(tmp_path / "log.csv", columns=columns, batch_size=2)
+    records = [{"user": user, "friends": [user]}, {"user": None, "friends": [user, None]}]
+    assert rows_of(loader.encoder()(records)) == rows_of(next(iter(loader)))
+    assert kr.Encoder(columns)(records)["user.keys"] == [user.bytes, None]
 
 
 def test_movielens_requests_give_the_rows_that_were_trained_on(real_data):

@@ -2,6 +2,7 @@
 
 from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,8 @@ from keyrow.data.mixed import is_mixed
 from keyrow.data.numbers import CellError, each_type, holds, mask_of, plain, shown
 from keyrow.errors import InvalidTypeError
 from keyrow.ids import BadIdError, to_ids
+
+_UUID = pa.binary(16)
 
 
 def ids_of(array: Any, origin: Origin, source: str) -> np.ndarray:
@@ -41,6 +44,10 @@ def keys_of(array: Any, origin: Origin, source: str) -> np.ndarray:
 def _respelled(array: Any, origin: Origin, source: str) -> Any:
     if pa.types.is_run_end_encoded(array.type):
         array = plain(array)
+    if origin.is_text and getattr(array.type, "storage_type", array.type) == _UUID:
+        # Only a request holds these. The text files that it stands for had them spelled out.
+        uuids = plain(array).to_pylist()
+        array = pa.array([uuid and str(UUID(bytes=uuid)) for uuid in uuids], pa.string())
     if origin.is_text and pa.types.is_string(array.type):
         _refuse_rounded(array)
         if holds(array, ",") and origin.notation(source).decimal == ",":
