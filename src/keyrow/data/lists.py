@@ -16,6 +16,7 @@ from keyrow.data.numbers import CellError, holds, mask_of, nulls_of, plain, show
 from keyrow.data.rows import offsets_of
 
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray, pa.ListViewArray)
+_CONTAINERS = (list, dict, tuple, set)
 _BRACKETED = r"(?s)^\[([^\[\]]*|\s*['\"].*)\]$"
 _ONLY_NUMBERS = r"^[-+.eE0-9\s]*$"
 _NULL_WORDS = ["", "null", "None", "nan", "NaN"]
@@ -119,8 +120,8 @@ def _split_bracketed(cells: Any, sep: str | None) -> tuple[Any, np.ndarray]:
     return pc.if_else(pc.is_in(entries, pa.array(_NULL_WORDS)), None, entries), offsets
 
 
-def _quoted_list(cell: str, sep: str | None, row: int) -> list[str | None]:
-    """A list as JSON, Python or NumPy prints it."""
+def _quoted_list(cell: str, sep: str | None, row: int) -> list[bytes | None]:
+    """The UTF-8 entries of a list as JSON, Python or NumPy prints it."""
     try:
         values = json.loads(cell, parse_int=str, parse_float=str)
     except (ValueError, RecursionError):
@@ -128,16 +129,19 @@ def _quoted_list(cell: str, sep: str | None, row: int) -> list[str | None]:
             # Python would join NumPy's `['a' 'b']` into one string.
             spaced = re.sub(_QUOTED_THEN_SPACE, lambda m: m[1] + ("," if m[2] else ""), cell)
             values = ast.literal_eval(spaced)
-        except (ValueError, SyntaxError, RecursionError, MemoryError):
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             if cell[1:].lstrip()[0] in "'\"":
                 raise CellError(row, f"{cell[:60]!r} is not a well-formed list") from None
             inner = cell[1:-1].replace(sep or ",", ",") if sep != " " else cell[1:-1]
             spaced_only = "," not in inner and (sep == " " or re.match(_ONLY_NUMBERS, inner))
             entries = (entry.strip() for entry in inner.split(None if spaced_only else ","))
             values = [None if entry in _NULL_WORDS else entry for entry in entries]
-    if not isinstance(values, list) or any(isinstance(v, list | dict | tuple) for v in values):
+    if not isinstance(values, list) or any(isinstance(v, _CONTAINERS) for v in values):
         raise CellError(row, f"{cell[:60]!r} is not a flat list")
-    return [None if value is None or value != value else str(value) for value in values]
+    try:
+        return [None if v is None or v != v else str(v).encode() for v in values]
+    except ValueError:  # an escape spells half a character, or an integer is too long to print
+        raise CellError(row, f"{cell[:60]!r} has an entry that is not valid text") from None
 
 
 _QUOTED_THEN_SPACE = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?"""
