@@ -228,6 +228,9 @@ TABLE_COLUMNS = {"u": kr.Id(), "n": kr.Int(0), "l": kr.IdList(), "v": kr.FloatLi
         lambda table: table | {"v": np.array(table["v"], ">f4")},
         lambda table: table | {"v": np.array(table["v"], object)},
         lambda table: table | {"u": pl.Series(table["u"], dtype=pl.Object)},
+        lambda table: table | {"n": pl.Series(table["n"], dtype=pl.Int128)},
+        lambda table: table | {"v": torch.tensor(table["v"]).to_sparse()},
+        lambda table: table | {"l": kr.Ragged.from_lists(table["l"]).to_nested()},
     ],
 )
 def test_every_form_of_request_gives_the_same_batch(form, copies):
@@ -246,6 +249,14 @@ def test_an_array_keeps_the_rules_of_its_dtype():
     assert encode({"x": np.array([2**64 - 1], np.uint64)})["x.keys"] == [2**64 - 1]
     with pytest.raises(ValueError, match=r"records\[1\], field 'x'.*exact only below 2\*\*24"):
         encode({"x": torch.tensor([1.0, 2.0**25])})
+
+
+def test_a_masked_entry_is_null():
+    masked = np.ma.array([[1, 2], [3, 4]], mask=[[False, True], [False, False]])
+    encode = kr.Encoder({"x": kr.IdList(), "v": kr.FloatList(2, fill=9, column="x")})
+    for column in masked, list(masked), masked.astype(object):
+        batch = encode({"x": column})
+        assert (batch["x"].tolist(), batch["v"].tolist()) == ([[1], [3, 4]], [[1, 9], [3, 4]])
 
 
 def test_plain_json_never_reaches_arrow(monkeypatch):

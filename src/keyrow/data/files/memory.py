@@ -57,17 +57,17 @@ def to_arrow(column: Any) -> Any:
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
     if isinstance(column, Tensor):
-        column = _to_numpy(column)
+        column = list(column.unbind()) if column.is_nested else _to_numpy(column)
     if getattr(column, "ndim", 1) == 2 and np.size(column):
-        matrix = np.asarray(column)
+        matrix = column if isinstance(column, np.ma.MaskedArray) else np.asarray(column)
         if matrix.dtype != object:
             with suppress(*_ARROW_REFUSALS):
                 return pa.FixedSizeListArray.from_arrays(matrix.reshape(-1), matrix.shape[1])
         return _from_lists(list(matrix))
     if str(getattr(column, "dtype", "object")).lower() != "object":
-        if hasattr(column, "to_arrow"):
-            return column.to_arrow()
         with suppress(*_ARROW_REFUSALS):  # each value may still have a type of its own
+            if hasattr(column, "to_arrow"):
+                return column.to_arrow()
             typed = column.numpy() if hasattr(column, "numpy") else column
             return pa.array(typed, from_pandas=True)
     if hasattr(column, "to_list"):
@@ -76,6 +76,7 @@ def to_arrow(column: Any) -> Any:
 
 
 def _to_numpy(tensor: Tensor) -> np.ndarray:
+    tensor = tensor.to_dense()
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
@@ -131,6 +132,8 @@ def _type_by_type(values: list[Any], in_list: bool) -> Any:
 def _plain_value(value: Any, row: int) -> Any:
     if isinstance(value, Tensor):
         value = _to_numpy(value)
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.tolist()
     if isinstance(value, np.ndarray) and not value.ndim:
         value = value[()]
     if isinstance(value, float | np.floating) and value != value:
