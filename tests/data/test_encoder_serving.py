@@ -89,7 +89,11 @@ def test_fields_match_as_a_files_columns_do_and_others_are_ignored():
 
 
 @pytest.mark.parametrize(
-    "nothing", [[], {name: [] for name in GOOD}, pd.DataFrame([GOOD])[:0], pl.DataFrame([GOOD])[:0]]
+    "nothing",
+    [
+        *([], {name: [] for name in GOOD}, pd.DataFrame([GOOD])[:0], pl.DataFrame([GOOD])[:0]),
+        *(pd.DataFrame([]), pl.DataFrame([]), pa.Table.from_pylist([])),
+    ],
 )
 def test_no_records_give_a_batch_of_no_rows(nothing, side):
     batch = kr.Encoder(COLUMNS, joins=[kr.Join(side, on="user", name="v")])(nothing)

@@ -84,6 +84,8 @@ class Fields:
 
     def _of_table(self, table: Any) -> Request:
         names, columns = named_columns(table)
+        if not names and not isinstance(table, Mapping) and not len(table):
+            return Request(0, {}, {})  # made from no records, it could not learn their fields
         try:
             positions = _positions(tuple(names), self._names)
         except KeyrowError as error:
