@@ -267,6 +267,19 @@ def test_plain_json_never_reaches_arrow(monkeypatch):
     assert rows_of(kr.Encoder(columns)(pa.table(TABLE).to_pylist())) == expected
 
 
+@pytest.mark.parametrize("csv", [None, kr.Csv(decimal="."), kr.Csv(decimal=","), kr.Csv(";")])
+def test_plain_digits_skip_the_loaders_code_and_give_its_numbers(monkeypatch, csv):
+    digits = ["", "-0", "007", "20240131", str(2**24 + 1), "-" + "9" * 18]
+    points = ["1.234", "-0.0", "0." + "3" * 40] if csv in (None, kr.Csv(decimal=".")) else []
+    for kind, cells in (kr.Int(5), digits), (kr.Float(5), digits + points):
+        encode = kr.Encoder({"x": kind}, csv=csv)
+        # No shortcut takes the cells of a dictionary.
+        expected = rows_of(encode({"x": pa.array(cells).dictionary_encode()}))
+        with monkeypatch.context() as patch:
+            patch.setattr(encoder_module, "RequestChunk", None)
+            assert rows_of(encode({"x": cells})) == expected
+
+
 def test_a_column_type_without_a_shortcut_goes_through_the_loaders_code():
     @dataclass(frozen=True)
     class Doubled(kr.Float):
