@@ -45,6 +45,14 @@ def test_every_pool_gives_what_the_model_gives(lengths):
         assert isinstance(out["bags_rows"], kr.Ragged)
 
 
+@pytest.mark.parametrize("pool", ["sqrtn", "weighted_mean"])
+@pytest.mark.parametrize("weights", [[1e-25, 2e-25, 0], [1e25, 2e25, 0], [1, 1e8, -1e8]])
+def test_tiny_huge_and_cancelling_weights_give_the_models_divisor(pool, weights):
+    model = over(table_of({1: 1e3}), pool=pool).eval()
+    batch = {"item": (IDS[:3], torch.tensor([3]), torch.tensor(weights))}
+    torch.testing.assert_close(kr.freeze(model)(batch).concat(), model(batch).concat())
+
+
 @pytest.mark.parametrize("shape", [(), (0,), (4,), (2, 0), (2, 1, 2)])
 def test_a_table_takes_ids_of_any_shape(shape):
     table, ids = table_of({1: [1, 2], 2: [3, 4]}).eval(), torch.randint(4, shape).int()

@@ -108,8 +108,10 @@ class Column:
         if pool == "mean" or self.weights is None:
             sizes = self.lengths.clamp(min=1).float()[:, None]
             return sums / (sizes.sqrt() if pool == "sqrtn" else sizes)
-        weights = self.weights[:, None]
+        # As in the kernels: in float32, 1e-25 squared is 0, and weights that cancel leave noise.
+        weights = self.weights[:, None].double()
         divisors = self._sums(weights * weights).sqrt() if pool == "sqrtn" else self._sums(weights)
+        divisors = divisors.float()
         is_zero = divisors == 0
         return (sums / divisors.masked_fill(is_zero, 1)).masked_fill(is_zero, 0)
 
