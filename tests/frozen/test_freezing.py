@@ -106,6 +106,14 @@ def test_a_mapped_table_keeps_its_stored_type(stored, tmp_path):
     assert_same(frozen.source_item.read(IDS), mapped.read(IDS))
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32])
+def test_a_users_integer_rows_stay_exact(dtype):
+    source = Listed(1, 3)
+    source.dtype, source.read = dtype, lambda ids: (ids[:, None].to(dtype), ids > 0)
+    rows = kr.freeze(over(source, pool=None))({"item": IDS})["item"].values
+    assert_same(rows, torch.tensor([[1], [0], [3], [0]], dtype=dtype))
+
+
 def test_rows_that_a_table_falls_back_to_are_merged_in(tmp_path):
     last = kr.MappedTable.create(tmp_path, [1, 2, 3], [[100.0], [200.0], [300.0]], dtype="float16")
     middle = table_of({1: 10.0, 2: 20.1}, init=last, fall_back=True)

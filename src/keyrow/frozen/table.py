@@ -112,16 +112,21 @@ class FrozenTable(nn.Module):
             if not found.all():
                 lost = int(ids[~found.cpu()][0])
                 raise InvalidValueError(f"its ids() lists {lost}, which its read() does not find")
-            try:
-                stored, scales = encode(rows.detach().cpu(), self.stored_dtype, 0)
-            except BadRowError as error:
-                raise InvalidValueError(
-                    f"in the row of id {int(ids[error.row])}, {error.reason}; "
-                    'mend that row, or pass dtype="float32"'
-                ) from None
+            stored, scales = self._encoded(ids, rows.detach().cpu())
             self.rows[start : start + step] = stored
             if self.scales is not None and scales is not None:
                 self.scales[start : start + step, 0] = scales
+
+    def _encoded(self, ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        if not self.dtype.is_floating_point:  # to `encode`, int8 means scaled floats
+            return rows, None
+        try:
+            return encode(rows, self.stored_dtype, 0)
+        except BadRowError as error:
+            raise InvalidValueError(
+                f"in the row of id {int(ids[error.row])}, {error.reason}; "
+                'mend that row, or pass dtype="float32"'
+            ) from None
 
 
 def _ids_of(source: Source) -> np.ndarray:
