@@ -151,6 +151,23 @@ def test_rows_are_read_once_however_a_source_is_held():
     assert kr.freeze(over(Wrapping(table_of({1: 5.0}))))({"item": IDS[:1]}).concat().item() == 5
 
 
+def test_a_source_that_works_out_its_rows_is_read_in_eval_mode():
+    class Computed(nn.Sequential):
+        dim, dtype = 1, torch.float32
+
+        def ids(self):
+            return IDS
+
+        def read(self, ids):
+            return self(ids), ids > 0
+
+    source = Computed(table_of({1: 5.0, 2: 7.0}), nn.Dropout(), nn.BatchNorm1d(1))
+    frozen = kr.freeze(model := over(source))
+    assert all(module.training for module in model.modules())
+    assert (len(source[0]), source[2].num_batches_tracked) == (2, 0)
+    assert_same(frozen({"item": IDS}).concat(), model.eval()({"item": IDS}).concat())
+
+
 def test_a_transform_never_shows_what_it_makes_of_an_unknown_id():
     unit = Calling(lambda _, rows: rows / rows.norm(dim=1, keepdim=True))
     frozen = kr.freeze(over(table_of({1: [3, 4]}), transform=unit))

@@ -1,5 +1,7 @@
 """Copy a model with a frozen table in the place of each source."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -97,9 +99,25 @@ def _refuse_unlisted_rows(name: str, source: Source) -> None:
 
 def _table_of(name: str, source: Source, dtype: Any) -> FrozenTable:
     try:
-        return FrozenTable(source, dtype)
+        with torch.no_grad(), _in_eval_mode(source):
+            return FrozenTable(source, dtype)
     except KeyrowError as error:
         raise type(error)(f"cannot freeze {name}: {error}") from None
+
+
+@contextmanager
+def _in_eval_mode(source: Source) -> Iterator[None]:
+    """A user's source may work out its rows with dropout or a batch norm."""
+    modules = source.modules() if isinstance(source, nn.Module) else ()
+    # Without gradients a lookup is as in eval mode, and another thread's must go on learning.
+    switched = [m for m in modules if m.training and not (state_of(m) or isinstance(m, Embeddings))]
+    for module in switched:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in switched:
+            module.training = True
 
 
 def _switch_over(frozen: nn.Module) -> None:
