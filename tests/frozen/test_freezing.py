@@ -249,6 +249,12 @@ class Scaled(kr.Table):
         return 2 * super().forward(ids)
 
 
+class Rereading(kr.Table):
+    def read(self, ids):
+        rows, found = super().read(ids)
+        return 2 * rows, found
+
+
 def hooked_table():
     table = kr.Table(1)
     table.register_forward_hook(lambda *_: None)
@@ -262,6 +268,8 @@ def hooked_table():
         (lambda: over(Listed(1, -5)), None, "'source_item': its ids.. lists -5"),
         (lambda: nn.Sequential(Scaled(1)), None, "'0'.*lack the forward of this Scaled"),
         (hooked_table, None, "lack the forward hooks"),
+        (lambda: Calling(None, sides=[Scaled(1)]), None, "'sides'.*lack the forward of this"),
+        (lambda: over(Rereading(1)), None, "this Rereading has a read of its own"),
         (lambda: table_of({1: 1.0, 77: 1e6}), "float16", "id 77.*too large for torch.float16"),
         (lambda: table_of({77: float("nan")}), "int8", "id 77.*finite"),
         (lambda: kr.Table(1), "int64", "dtype must be one of float32"),
@@ -271,6 +279,14 @@ def hooked_table():
 def test_what_would_give_other_results_is_refused(make, dtype, message):
     with pytest.raises(kr.KeyrowError, match=message):
         kr.freeze(make(), dtype=dtype)
+
+
+@pytest.mark.parametrize("table", [Scaled(1), hooked_table()])
+def test_a_features_table_with_code_of_its_own_is_pooled_but_not_called(table):
+    frozen = kr.freeze(over(table))
+    assert frozen({"item": IDS}).concat().shape == (4, 1)
+    with pytest.raises(kr.KeyrowError, match=r"'source_item'.*lack the forward"):
+        frozen.source_item(IDS)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from keyrow.frozen.programs import guard_exports
 from keyrow.frozen.table import FrozenTable, chain_of
 from keyrow.sources.mapped_rows import float_dtype
 from keyrow.sources.source import Source, is_sharded
+from keyrow.table import Table
 from keyrow.tables import claims
 from keyrow.tables.state import state_of
 
@@ -61,6 +62,11 @@ def freeze(model: nn.Module | Served[Any], *, dtype: str | torch.dtype | None = 
         _refuse_unlisted_rows(name, source)
     unfrozen = {key: n for key, (n, s) in sources.items() if not isinstance(s, FrozenTable)}
     refuse_lost_code(model, unfrozen, "freeze")
+    submodules = set(map(id, model.modules()))
+    for key, (name, source) in sources.items():
+        _refuse_own_read(name, source)
+        if key not in submodules:  # it is in a plain list or dict, to be called from there
+            _refuse_own_call(name, source)
     states = [state_of(part) for _, source in sources.values() for part in chain_of(source)]
     with claims.freezing([state for state in states if state]):
         tables = [(source, _table_of(name, source, dtype)) for name, source in sources.values()]
@@ -97,12 +103,31 @@ def _refuse_unlisted_rows(name: str, source: Source) -> None:
             )
 
 
+def _refuse_own_read(name: str, source: Source) -> None:
+    if state_of(source) and type(source).read is not Table.read:
+        raise InvalidTypeError(
+            f"cannot freeze {name}: this {type(source).__name__} has a read of its own, which its "
+            "lookups do not use. Move that code to a module that holds the table."
+        )
+
+
+def _refuse_own_call(name: str, source: Source) -> None:
+    if isinstance(source, nn.Module) and not isinstance(source, FrozenTable):
+        refuse_lost_code(source, {id(source): name}, "freeze")
+
+
 def _table_of(name: str, source: Source, dtype: Any) -> FrozenTable:
     try:
         with torch.no_grad(), _in_eval_mode(source):
-            return FrozenTable(source, dtype)
+            table = FrozenTable(source, dtype)
     except KeyrowError as error:
         raise type(error)(f"cannot freeze {name}: {error}") from None
+    try:
+        _refuse_own_call(name, source)
+    except KeyrowError as error:
+        # `Embeddings` never calls its sources, but the model may reach into it and do so.
+        table.call_refusal = str(error)
+    return table
 
 
 @contextmanager

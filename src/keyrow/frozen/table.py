@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from keyrow.errors import InvalidValueError
+from keyrow.errors import InvalidTypeError, InvalidValueError
 from keyrow.frozen.columns import Column, cast, checked_ids, moved
 from keyrow.frozen.index import FrozenIndex
 from keyrow.ids import id_tensor
@@ -36,6 +36,8 @@ class FrozenTable(nn.Module):
 
     rows: Tensor
     scales: Tensor | None
+    # Why a call would not give what the source's gave.
+    call_refusal: str | None = None
 
     def __init__(self, source: Source, dtype: torch.dtype | None) -> None:
         super().__init__()
@@ -68,6 +70,8 @@ class FrozenTable(nn.Module):
 
     def forward(self, ids: Any) -> Any:
         """The rows of ids of any shape, as `(*shape, dim)`; for bags, as a `Ragged`."""
+        if self.call_refusal:
+            raise InvalidTypeError(self.call_refusal)
         if isinstance(ids, Tensor) and not ids.is_nested:
             return self.read(ids.reshape(-1))[0].view(*ids.shape, self.dim)
         column = Column(ids, "ids", self.device)
