@@ -204,6 +204,7 @@ def test_a_cast_changes_the_results_and_not_the_rows(dtype):
     frozen, batch = kr.freeze(model, dtype=dtype), {"item": torch.tensor([[1, 2**40]])}
     before = copy.deepcopy(frozen.inner.state_dict())
     assert_same(frozen.half()(batch), model.eval()(batch).half(), 1e-2)
+    assert_same(kr.freeze(frozen)(batch), frozen(batch), 1e-2)
     torch.testing.assert_close(frozen.inner.state_dict(), before, rtol=0, atol=0)
     assert {buffer.device.type for buffer in frozen.to("meta", torch.float32).buffers()} == {"meta"}
 

@@ -203,6 +203,8 @@ def test_a_part_of_a_frozen_model_and_a_module_around_one_are_exported():
     assert_same(exported(frozen.tower, example).module()(batch), dict(model(batch)))
     around = Calling(lambda own, batch: own.inner(with_raggeds(batch)).concat(), inner=frozen)
     assert_same(exported(around, example).module()(batch), model(batch).concat())
+    again = kr.freeze(Calling(lambda own, batch: own.inner(batch).concat(), inner=frozen))
+    assert_same(exported(again, example, strict=True).module()(batch), model(batch).concat())
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -1,6 +1,5 @@
 """The edges of an exported program, which takes and gives only tensors, tuples and dicts."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -61,20 +60,23 @@ def dynamic_shapes(*examples: Any) -> tuple[Any, ...]:
 
 def guard_exports(module: nn.Module, is_root: bool) -> None:
     """Keep keyrow's types and ops out of any program that is exported from this module."""
-    module.register_forward_pre_hook(partial(_enter, is_root), with_kwargs=True, prepend=True)
-    module.register_forward_hook(partial(_leave, is_root))
+    if not hasattr(module, "is_frozen_root"):  # else it has the hooks from an earlier freeze
+        module.register_forward_pre_hook(_enter, with_kwargs=True, prepend=True)
+        module.register_forward_hook(_leave)
+    vars(module)["is_frozen_root"] = is_root
 
 
-def _enter(is_root: bool, _: nn.Module, args: Any, kwargs: Any) -> None:
+def _enter(module: Any, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_exporting():
         demand_standard_ops()
-        if _is_the_program(is_root):
+        if _is_the_program(module.is_frozen_root):
             _refuse_keyrows((args, kwargs))
 
 
-def _leave(is_root: bool, _: nn.Module, __: Any, output: Any) -> Any:
+def _leave(module: Any, _: Any, output: Any) -> Any:
     if not torch.compiler.is_exporting():
         return None
+    is_root = module.is_frozen_root
     is_the_program = _is_the_program(is_root)
     if (is_root or is_the_program) and not torch.compiler.is_dynamo_compiling():
         _refuse_recorded_ops()

@@ -42,7 +42,8 @@ class FrozenTable(nn.Module):
     def __init__(self, source: Source, dtype: torch.dtype | None) -> None:
         super().__init__()
         self.dim = source.dim
-        self.dtype = torch.float32 if source.dtype.is_floating_point else source.dtype
+        keeps_dtype = isinstance(source, FrozenTable) or not source.dtype.is_floating_point
+        self.dtype: torch.dtype = source.dtype if keeps_dtype else torch.float32
         self.index = FrozenIndex(_ids_of(source))
         stored = (dtype or _own_dtype(source)) if self.dtype.is_floating_point else self.dtype
         size, is_scaled = len(self.index.keys), stored == torch.int8 and stored != self.dtype
