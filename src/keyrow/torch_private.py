@@ -1,9 +1,10 @@
 """Every private name of torch that keyrow uses, so that an upgrade can break only this module."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from operator import attrgetter
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -65,6 +66,14 @@ def uncompiled(module: Any) -> Any:
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def autocast_parts(function: FunctionType) -> tuple[torch.autocast, Callable[..., Any]] | None:
+    """If `torch.autocast` has made this function as a decorator: itself, and what it wrapped."""
+    if function.__code__.co_name != "decorate_autocast":
+        return None
+    captured = inspect.getclosurevars(function).nonlocals
+    return captured["autocast_instance"], captured["func"]
 
 
 def current_trace() -> object:

@@ -17,6 +17,7 @@ from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.exports.copying import eval_copy, refuse_lost_code, shared_parts
 from keyrow.exports.manifest import Manifest, path_of
 from keyrow.exports.pacing import Pause, PausingMemo
+from keyrow.exports.references import refuse_leads_to
 from keyrow.exports.served_table import ServedTable
 from keyrow.sources.mapped_reader import MappedRows
 from keyrow.sources.source import fall_back_of
@@ -55,6 +56,8 @@ class Blueprint:
             for table, vacancy in vacancies.items()
             if (source := fall_back_of(table)) is not None
         }
+        inits = {f"the init of {n!r}": self._fall_backs.get(v) for n, v in self._vacancies.items()}
+        refuse_leads_to(model, inits.items(), set())
 
     def build(
         self,

@@ -11,6 +11,8 @@ from keyrow import torch_private
 from keyrow.checkpoint.names import COMPILED, inner_name, joined
 from keyrow.embeddings import Embeddings, attribute_name
 from keyrow.errors import InvalidTypeError
+from keyrow.exports.references import attributes, refuse_leads_to
+from keyrow.exports.stand_ins import Autocast, stand_ins
 from keyrow.sources.source import Source
 from keyrow.tables.state import state_of
 
@@ -72,11 +74,20 @@ def eval_copy(model: M, replacements: Iterable[tuple[Any, Any]], *, compiled: bo
     The old parts are not looked into. Any other source that is no module is shared. What DDP has
     wrapped takes the wrapper's place, and the same goes for `torch.compile` unless `compiled`.
     """
-    memo = shared_parts(model) | {id(old): new for old, new in replacements}
+    replaced = {id(old): new for old, new in replacements}
+    memo = shared_parts(model) | replaced
+    memo |= (others := stand_ins(model, memo))
     for module in reversed(list(model.modules())):  # inner wrappers first
         if (inner := inner_name(module)) and not (compiled and inner == COMPILED):
             memo[id(module)] = copy.deepcopy(getattr(module, inner), memo)
     copied = copy.deepcopy(model, memo)
+    for each in others.values():
+        if isinstance(each, Autocast):
+            each.function = copy.deepcopy(each.function, memo)
+    new = set(map(id, replaced.values()))
+    # A module that has given itself as its copy is one of the original's, and must be met.
+    seen = new | (set(map(id, copied.modules())) - set(map(id, model.modules())))
+    refuse_leads_to(model, list(attributes(copied, new)), seen)
     copied.eval()
     for parameter in copied.parameters():
         parameter.requires_grad = False  # a lazy module's refuses `requires_grad_`

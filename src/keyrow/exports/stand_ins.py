@@ -1,0 +1,35 @@
+"""What takes the place of the parts of a model that `copy.deepcopy` would get wrong."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from keyrow import torch_private
+from keyrow.exports.references import attributes, reachable
+
+
+@dataclass(eq=False)
+class Autocast:
+    """A function that `torch.autocast` has decorated, in a form that a copy can look into."""
+
+    context: torch.autocast
+    function: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with copy.copy(self.context):  # it notes what to restore, which differs between threads
+            return self.function(*args, **kwargs)
+
+
+def stand_ins(model: nn.Module, memo: dict[int, Any]) -> dict[int, Any]:
+    """More entries for a memo. Each `Autocast` still has the function of the original."""
+    seen, found = {*memo, *map(id, model.modules())}, dict[int, Any]()
+    for _, value in list(attributes(model, memo)):
+        for part in reachable(value, seen, through_functions=False):
+            if type(part) is FunctionType and (parts := torch_private.autocast_parts(part)):
+                found[id(part)] = Autocast(*parts)
+    return found

@@ -1,0 +1,105 @@
+"""The copy of a model answers from its own weights and rows, or the model is refused by name."""
+
+import types
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import keyrow as kr
+from keyrow.errors import InvalidTypeError
+from tests.exports.models import IDS
+
+given = None
+
+
+class Small(nn.Module):
+    def __init__(self, table=kr.Table):
+        super().__init__()
+        self.table, self.head = table(4, init=0.5), nn.Linear(4, 4)
+
+    def forward(self, ids):
+        return self.head(self.table(ids))
+
+
+class Modulo:
+    dim, dtype = 4, torch.float32
+
+    def __init__(self, table):
+        self.table = table
+
+    def read(self, ids):
+        return self.table.read(ids % 3)
+
+
+def changed(change):
+    change(model := Small())
+    return model
+
+
+def assert_served_alike(path, make):
+    """Gives the trained model, in eval mode."""
+    model, served = make(), None
+    for _ in range(2):
+        model.train()(IDS)
+        for parameter in model.parameters():
+            parameter.data.normal_()
+        kr.export(path, model, incremental=True)
+        served = served or kr.Served(path, make())
+        served.refresh()
+        with torch.no_grad():
+            torch.testing.assert_close(served(IDS), model.eval()(IDS))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("forward", lambda m: torch.compile(m.forward, backend="eager")),
+        ("tower", lambda m: lambda x: m.head(x)),
+        ("towers", lambda m: {"user": [lambda x, weight=m.head.weight: x @ weight]}),
+        ("view", lambda m: lambda x, weight=m.head.weight.detach().T: x @ weight),  # noqa: B008
+        ("through_a_global", lambda m: lambda x: given.head(x)),
+        ("parent", weakref.ref),
+    ],
+)
+def test_a_function_that_refers_to_the_given_model_is_refused(tmp_path, monkeypatch, name, part):
+    kr.export(tmp_path, model := Small())
+    monkeypatch.setitem(globals(), "given", model)
+    setattr(model, name, part(model))
+    for copier in kr.freeze, lambda model: kr.Served(tmp_path, model):
+        with pytest.raises(InvalidTypeError, match=f"would share {name}, .* Make it a method"):
+            copier(model)
+
+
+def test_so_is_a_hook_or_a_source_that_does(tmp_path):
+    hooked, wrapping, falling = Small(), Small(), Small()
+    hooked.head.register_forward_hook(lambda *call: call[2] + hooked.head.bias)
+    wrapping.emb = kr.Embeddings({"a": kr.Feature(Modulo(wrapping.table))})
+    falling.fine = kr.Table(4, init=Modulo(falling.table), fall_back=True)
+    for model, words in [
+        (hooked, r"head\._forward_hooks, which refers to the given"),
+        (wrapping, r"emb\..*, which refers to 'table'"),
+        (falling, "the init of 'fine', which refers to 'table'"),
+    ]:
+        with pytest.raises(InvalidTypeError, match=words):
+            kr.Served(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: setattr(m, "act", lambda x: x.given.relu()),
+        lambda m: m.head.register_forward_hook(lambda head, _, out: out + head.bias),
+        lambda m: setattr(m, "forward", torch.autocast("cpu")(m.forward)),
+        lambda m: setattr(m, "forward", types.MethodType(torch.autocast("cpu")(Small.forward), m)),
+        lambda m: setattr(m, "head", torch.compile(m.head, backend="eager")),
+        lambda m: setattr(m, "optimizer", torch.optim.Adam(m.head.parameters())),
+        lambda m: setattr(m, "optimizer", kr.optim.Adagrad(m, lr=0.1)),
+        lambda m: nn.utils.parametrizations.weight_norm(m.head),
+    ],
+)
+def test_harmless_functions_are_served_and_frozen(tmp_path, change):
+    model = assert_served_alike(tmp_path, lambda: changed(change))
+    torch.testing.assert_close(kr.freeze(model)(IDS), model(IDS))
