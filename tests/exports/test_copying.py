@@ -103,3 +103,15 @@ def test_so_is_a_hook_or_a_source_that_does(tmp_path):
 def test_harmless_functions_are_served_and_frozen(tmp_path, change):
     model = assert_served_alike(tmp_path, lambda: changed(change))
     torch.testing.assert_close(kr.freeze(model)(IDS), model(IDS))
+
+
+def test_eval_is_called_once_the_weights_and_rows_are_there(tmp_path):
+    class Caching(Small):
+        def train(self, mode=True):
+            self.items = None if mode else self.head(self.table.read(IDS)[0])
+            return super().train(mode)
+
+        def forward(self, ids):
+            return super().forward(ids) if self.training else self.items
+
+    assert_served_alike(tmp_path, Caching)

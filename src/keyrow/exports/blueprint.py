@@ -14,7 +14,7 @@ from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.matching import Matcher
 from keyrow.disk.tensorfile import TensorReader
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
-from keyrow.exports.copying import eval_copy, refuse_lost_code, shared_parts
+from keyrow.exports.copying import private_copy, refuse_lost_code, shared_parts
 from keyrow.exports.manifest import Manifest, path_of
 from keyrow.exports.pacing import Pause, PausingMemo
 from keyrow.exports.references import refuse_leads_to
@@ -44,7 +44,7 @@ class Blueprint:
             raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}")
         _refuse_unfit(model)
         vacancies = {table: _Vacancy(table) for table in tables_in([model]).values()}
-        self._model = eval_copy(model, vacancies.items())
+        self._model = private_copy(model, vacancies.items())
         self._job, self._shared = _ServingJob(self._model, (), None), shared_parts(self._model)
         self._vacancies = {
             self._job.plain(name): part
@@ -83,6 +83,8 @@ class Blueprint:
             job = _ServingJob(model := copy.deepcopy(self._model, memo), (), None)
             pause()
             dense.load_model(job, state)
+            pause()
+            model.eval()  # only now, since it may merge weights, or keep what it has computed
             pause()
         except InvalidValueError as error:
             path = path_of(folder, manifest.number)

@@ -69,7 +69,14 @@ def refuse_lost_code(model: nn.Module, replaced: Mapping[int, str], action: str)
 
 
 def eval_copy(model: M, replacements: Iterable[tuple[Any, Any]], *, compiled: bool = True) -> M:
-    """A deep copy in eval mode and without gradients, with each `(old, new)` part replaced.
+    """A `private_copy` in eval mode, for a model that has its weights already."""
+    copied = private_copy(model, replacements, compiled=compiled)
+    copied.eval()
+    return copied
+
+
+def private_copy(model: M, replacements: Iterable[tuple[Any, Any]], *, compiled: bool = True) -> M:
+    """A deep copy without gradients, with each `(old, new)` part replaced.
 
     The old parts are not looked into. Any other source that is no module is shared. What DDP has
     wrapped takes the wrapper's place, and the same goes for `torch.compile` unless `compiled`.
@@ -88,7 +95,6 @@ def eval_copy(model: M, replacements: Iterable[tuple[Any, Any]], *, compiled: bo
     # A module that has given itself as its copy is one of the original's, and must be met.
     seen = new | (set(map(id, copied.modules())) - set(map(id, model.modules())))
     refuse_leads_to(model, list(attributes(copied, new)), seen)
-    copied.eval()
     for parameter in copied.parameters():
         parameter.requires_grad = False  # a lazy module's refuses `requires_grad_`
     return copied
