@@ -115,3 +115,37 @@ def test_eval_is_called_once_the_weights_and_rows_are_there(tmp_path):
             return super().forward(ids) if self.training else self.items
 
     assert_served_alike(tmp_path, Caching)
+
+
+@pytest.mark.parametrize("name", ["read", "ids", "__len__", "unit"])
+def test_a_method_that_a_served_table_would_lack_is_refused(tmp_path, name):
+    kr.export(tmp_path, Small())
+    subclass = type("Own", (kr.Table,), {name: lambda *_: 1})
+    for model in Small(subclass), changed(lambda m: setattr(m.table, name, lambda *_: 1)):
+        with pytest.raises(InvalidTypeError, match=f"cannot serve 'table': .* lack the '{name}'"):
+            kr.Served(tmp_path, model)
+
+
+def test_a_tables_bound_method_and_its_constants_are_served(tmp_path):
+    class Scaled(kr.Table):
+        scale = 2.0
+
+        def __init__(self, dim, init):
+            super().__init__(dim, init=init)
+            self.shift = 1
+
+    class Reading(Small):
+        def __init__(self):
+            super().__init__(Scaled)
+            self.getters = [self.table.read]
+
+        def forward(self, ids):
+            return super().forward(ids) + self.getters[0](ids)[0]
+
+    class Scaling(Reading):
+        def forward(self, ids):
+            return super().forward(ids) * self.table.scale + self.table.shift
+
+    assert_served_alike(tmp_path / "scaling", Scaling)
+    model = assert_served_alike(tmp_path / "reading", Reading)
+    torch.testing.assert_close(kr.freeze(model)(IDS), model(IDS))

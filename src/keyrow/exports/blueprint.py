@@ -14,6 +14,7 @@ from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.matching import Matcher
 from keyrow.disk.tensorfile import TensorReader
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
+from keyrow.exports.additions import constants_of, refuse_additions
 from keyrow.exports.copying import private_copy, refuse_lost_code, shared_parts
 from keyrow.exports.manifest import Manifest, path_of
 from keyrow.exports.pacing import Pause, PausingMemo
@@ -33,7 +34,7 @@ class _Vacancy(nn.Module):
 
     def __init__(self, table: Any) -> None:
         super().__init__()
-        self.dim, self.device = table.dim, table.device
+        self.dim, self.device, self.constants = table.dim, table.device, constants_of(table)
 
 
 class Blueprint:
@@ -114,6 +115,7 @@ class Blueprint:
             source = tables[source] if isinstance(source, _Vacancy) else source
             count = manifest.tables[name].rows
             tables[vacancy] = ServedTable(rows[name], count, vacancy.device, source)
+            vars(tables[vacancy]).update(vacancy.constants)
         return tables
 
     def _fall_back_depth(self, vacancy: _Vacancy) -> int:
@@ -126,8 +128,12 @@ def _refuse_unfit(model: nn.Module) -> None:
         raise UsageError("this model is served already; pass one whose tables are keyrow.Tables")
     if any(map(torch_private.is_managed_by_fsdp, model.modules())):
         raise UsageError("cannot serve a model that FSDP has sharded; build one without FSDP")
-    tables = ((name, part) for name, part in model.named_modules() if state_of(part))
-    refuse_lost_code(model, {id(t): repr(n) if n else "the model" for n, t in tables}, "serve")
+    tables = {name: part for name, part in model.named_modules() if state_of(part)}
+    refuse_lost_code(
+        model, {id(t): repr(n) if n else "the model" for n, t in tables.items()}, "serve"
+    )
+    for name, table in tables.items():
+        refuse_additions(table, repr(name) if name else "the model")
     for name, tensor in *model.named_parameters(), *model.named_buffers():
         if tensor.is_meta:
             raise UsageError(

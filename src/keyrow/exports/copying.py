@@ -83,7 +83,7 @@ def private_copy(model: M, replacements: Iterable[tuple[Any, Any]], *, compiled:
     """
     replaced = {id(old): new for old, new in replacements}
     memo = shared_parts(model) | replaced
-    memo |= (others := stand_ins(model, memo))
+    memo |= (others := stand_ins(model, memo, replaced))
     for module in reversed(list(model.modules())):  # inner wrappers first
         if (inner := inner_name(module)) and not (compiled and inner == COMPILED):
             memo[id(module)] = copy.deepcopy(getattr(module, inner), memo)

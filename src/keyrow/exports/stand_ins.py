@@ -3,7 +3,8 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FunctionType
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -25,11 +26,18 @@ class Autocast:
             return self.function(*args, **kwargs)
 
 
-def stand_ins(model: nn.Module, memo: dict[int, Any]) -> dict[int, Any]:
+def stand_ins(model: nn.Module, memo: dict[int, Any], replaced: dict[int, Any]) -> dict[int, Any]:
     """More entries for a memo. Each `Autocast` still has the function of the original."""
     seen, found = {*memo, *map(id, model.modules())}, dict[int, Any]()
     for _, value in list(attributes(model, memo)):
         for part in reachable(value, seen, through_functions=False):
             if type(part) is FunctionType and (parts := torch_private.autocast_parts(part)):
                 found[id(part)] = Autocast(*parts)
+            elif type(part) is MethodType and (new := replaced.get(id(part.__self__))) is not None:
+                found[id(part)] = partial(_call_method, new, part.__name__)
     return found
+
+
+def _call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A copied method would run the code of the old owner's class on the new owner."""
+    return getattr(owner, name)(*args, **kwargs)
