@@ -8,6 +8,7 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch import nn
 import keyrow as kr
 from keyrow.disk.mapping import MappedFile
 from keyrow.errors import InvalidValueError, MissingFileError, UsageError
+from keyrow.exports import pacing
 from keyrow.exports.manifest import File
 from keyrow.tables import state_dicts
 from tests.exports.models import BATCH, Ranker, Trainer, evaluated
@@ -179,6 +181,18 @@ def test_only_new_files_are_checksummed_and_no_call_waits_for_that(tmp_path, mon
     trainer.export(tmp_path)
     served.refresh(verify=False)
     assert len(checked) == 1
+
+
+def test_a_refresh_rests_for_a_second_at_most(monkeypatch):
+    clock = SimpleNamespace(worked=0.0, rested=0.0)
+    clock.perf_counter = lambda: clock.worked + clock.rested
+    clock.sleep = lambda seconds: setattr(clock, "rested", clock.rested + seconds)
+    monkeypatch.setattr(pacing, "time", clock)
+    pause = pacing.paced()
+    for _ in range(10_000):
+        clock.worked += 1e-4
+        pause()
+    assert clock.rested == pytest.approx(1, abs=0.01)
 
 
 @pytest.mark.parametrize("opened", range(3))

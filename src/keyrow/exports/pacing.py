@@ -13,6 +13,8 @@ from typing import Any
 Pause = Callable[[], None]
 
 _SPELL_S, _REST_S = 50e-6, 1e-3
+# Or a model with very many Python objects would take twenty times as long as its copying does.
+_MOST_REST_S = 1.0
 
 
 def never() -> None:
@@ -20,13 +22,14 @@ def never() -> None:
 
 
 def paced() -> Pause:
-    """A pause that rests whenever a spell is over."""
-    deadline = time.perf_counter() + _SPELL_S
+    """A pause that rests whenever a spell is over, until it has rested enough."""
+    deadline, rested = time.perf_counter() + _SPELL_S, 0.0
 
     def pause() -> None:
-        nonlocal deadline
-        if time.perf_counter() > deadline:
+        nonlocal deadline, rested
+        if rested < _MOST_REST_S and (start := time.perf_counter()) > deadline:
             time.sleep(_REST_S)
+            rested += time.perf_counter() - start
             deadline = time.perf_counter() + _SPELL_S
 
     return pause
@@ -38,6 +41,6 @@ class PausingMemo(dict[int, Any]):
     def __init__(self, pause: Pause) -> None:
         self._pause = pause
 
-    def get(self, *args: Any) -> Any:  # type: ignore[override]
+    def get(self, *args: Any) -> Any:
         self._pause()
         return super().get(*args)
