@@ -1,5 +1,6 @@
 """The copy of a model answers from its own weights and rows, or the model is refused by name."""
 
+import threading
 import types
 import weakref
 
@@ -149,3 +150,24 @@ def test_a_tables_bound_method_and_its_constants_are_served(tmp_path):
     assert_served_alike(tmp_path / "scaling", Scaling)
     model = assert_served_alike(tmp_path / "reading", Reading)
     torch.testing.assert_close(kr.freeze(model)(IDS), model(IDS))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: setattr(m, "head", torch.jit.script(m.head)),
+        lambda m: nn.utils.weight_norm(m.head),
+        lambda m: setattr(m, "kept", {"aux": [m.head(torch.ones(4))]}),
+    ],
+)
+def test_tensors_that_autograd_has_made_are_copied(tmp_path, change):
+    model = assert_served_alike(tmp_path, lambda: changed(change))
+    torch.testing.assert_close(kr.freeze(model)(IDS), model(IDS))
+
+
+def test_what_cannot_be_copied_is_named(tmp_path):
+    kr.export(tmp_path, model := Small())
+    model.head.locks = [threading.Lock()]
+    with pytest.raises(InvalidTypeError, match=r"cannot copy head\.locks: .*lock.*__getstate__"):
+        kr.Served(tmp_path, model)

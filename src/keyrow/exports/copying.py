@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -84,13 +85,15 @@ def private_copy(model: M, replacements: Iterable[tuple[Any, Any]], *, compiled:
     replaced = {id(old): new for old, new in replacements}
     memo = shared_parts(model) | replaced
     memo |= (others := stand_ins(model, memo, replaced))
-    for module in reversed(list(model.modules())):  # inner wrappers first
-        if (inner := inner_name(module)) and not (compiled and inner == COMPILED):
-            memo[id(module)] = copy.deepcopy(getattr(module, inner), memo)
-    copied = copy.deepcopy(model, memo)
-    for each in others.values():
-        if isinstance(each, Autocast):
-            each.function = copy.deepcopy(each.function, memo)
+    # TorchScript clones its weights, which autograd would record.
+    with torch.no_grad(), _naming_failures(model, dict(memo)):
+        for module in reversed(list(model.modules())):  # inner wrappers first
+            if (inner := inner_name(module)) and not (compiled and inner == COMPILED):
+                memo[id(module)] = copy.deepcopy(getattr(module, inner), memo)
+        copied = copy.deepcopy(model, memo)
+        for each in others.values():
+            if isinstance(each, Autocast):
+                each.function = copy.deepcopy(each.function, memo)
     new = set(map(id, replaced.values()))
     # A module that has given itself as its copy is one of the original's, and must be met.
     seen = new | (set(map(id, copied.modules())) - set(map(id, model.modules())))
@@ -98,3 +101,25 @@ def private_copy(model: M, replacements: Iterable[tuple[Any, Any]], *, compiled:
     for parameter in copied.parameters():
         parameter.requires_grad = False  # a lazy module's refuses `requires_grad_`
     return copied
+
+
+@contextmanager
+def _naming_failures(model: nn.Module, memo: dict[int, Any]) -> Iterator[None]:
+    """Find the attribute that a copy has failed on, by copying each on its own."""
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        parts, culprit = list(attributes(model, memo)), "the model"
+        memo |= {id(module): module for module in model.modules()}
+        for path, value in parts:
+            try:
+                copy.deepcopy(value, memo)
+            except Exception:
+                culprit = path
+                break
+        raise InvalidTypeError(
+            f"cannot copy {culprit}: {error}. Keep it outside the model, or leave it out in its "
+            "module's __getstate__ and make it anew in __setstate__."
+        ) from error

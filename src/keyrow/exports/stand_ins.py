@@ -8,7 +8,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from keyrow import torch_private
 from keyrow.exports.references import attributes, reachable
@@ -33,6 +33,8 @@ def stand_ins(model: nn.Module, memo: dict[int, Any], replaced: dict[int, Any]) 
         for part in reachable(value, seen, through_functions=False):
             if type(part) is FunctionType and (parts := torch_private.autocast_parts(part)):
                 found[id(part)] = Autocast(*parts)
+            elif issubclass(type(part), Tensor) and not part.is_leaf:  # torch would refuse it
+                found[id(part)] = part.detach().clone()
             elif type(part) is MethodType and (new := replaced.get(id(part.__self__))) is not None:
                 found[id(part)] = partial(_call_method, new, part.__name__)
     return found
