@@ -171,3 +171,18 @@ def test_what_cannot_be_copied_is_named(tmp_path):
     model.head.locks = [threading.Lock()]
     with pytest.raises(InvalidTypeError, match=r"cannot copy head\.locks: .*lock.*__getstate__"):
         kr.Served(tmp_path, model)
+
+
+def test_weights_that_differ_are_not_loaded_into_tied_ones(tmp_path):
+    def model(is_tied):
+        head = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        head[1].weight = head[0 if is_tied else 1].weight
+        return changed(lambda m: setattr(m, "head", head))
+
+    tied = assert_served_alike(tmp_path, lambda: model(True))
+    (apart := model(False)).load_state_dict(tied.state_dict())
+    kr.export(tmp_path, apart)
+    served = kr.Served(tmp_path, tied)
+    kr.export(tmp_path, model(False))
+    with pytest.raises(ValueError, match=r"head\.0\.weight and head\.1\.weight are tied"):
+        served.refresh()

@@ -12,6 +12,7 @@ from keyrow import torch_private
 from keyrow.checkpoint import dense, trees
 from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.matching import Matcher
+from keyrow.checkpoint.warm_starting import _is_equal
 from keyrow.disk.tensorfile import TensorReader
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.exports.additions import constants_of, refuse_additions
@@ -79,6 +80,7 @@ class Blueprint:
             new_names = matcher.new_weight_names(state)
             state = {new_names.get(name, name): value for name, value in state.items()}
             dense.check(self._job, state)
+            self._refuse_untied(state, matcher, pause)
             memo, tables = PausingMemo(pause), self._tables(manifest, names, rows, pause)
             memo.update(self._shared | {id(vacancy): table for vacancy, table in tables.items()})
             job = _ServingJob(model := copy.deepcopy(self._model, memo), (), None)
@@ -93,6 +95,18 @@ class Blueprint:
         for message in matcher.reorderings():
             warnings.warn(message, stacklevel=6)
         return model
+
+    def _refuse_untied(self, state: dense.State, matcher: Matcher, pause: Pause) -> None:
+        """Of the saved weights that are one in the model, the last would win."""
+        for name, value in state.items():
+            pause()
+            for other in self._job.aliases.of(name):
+                is_apart = other > name and other not in matcher.saved_aliases.of(name)
+                if is_apart and other in state and not _is_equal(value, state[other]):
+                    raise InvalidValueError(
+                        f"{name} and {other} are tied in the model, but differ in the export. "
+                        + self._job.WAY_OUT
+                    )
 
     def _tables(
         self,
