@@ -168,3 +168,13 @@ def test_unverified_damage_to_a_deltas_index_gives_no_crash(tmp_path):
         ids = torch.tensor([*range(400), int.from_bytes(filler * 8, signed=True)])
         rows = kr.Served(tmp_path, table)(ids)
         assert rows[:, 0].round().tolist() == [*range(400), 0]
+
+
+def test_a_damaged_manifest_does_not_count_as_a_kept_version(tmp_path, trainer):
+    _, answer = trainer.export(tmp_path)
+    trainer.train().export(tmp_path)
+    (tmp_path / "version-000002.json").write_text("x")
+    trainer.export(tmp_path)
+    assert torch.equal(kr.Served(tmp_path, Ranker(), version=1, verify=True)(BATCH), answer)
+    trainer.export(tmp_path)
+    assert len(files_in(tmp_path)) == 8

@@ -44,16 +44,22 @@ def open_version(folder: Path, number: int | None, use: Callable[[Manifest], T])
 def prune(folder: Path, keep: int) -> None:
     """Under the folder's lock, remove all but the newest versions, and what crashes have left.
 
+    A version whose manifest is damaged does not count.
     Nothing that keyrow did not write is touched.
     """
-    numbers = numbers_in(folder)
-    for number in numbers[:-keep]:
+    numbers, kept, is_any_damaged = numbers_in(folder), list[Manifest](), False
+    older = numbers.copy()
+    while older and len(kept) < keep:
+        try:
+            kept.append(Manifest.read(folder, older.pop()))
+        except StorageError:
+            is_any_damaged = True
+    for number in older:
         path_of(folder, number).unlink()
     partial_of(path_of(folder, max(numbers, default=0) + 1)).unlink(missing_ok=True)
-    try:
-        needed = {file.part for n in numbers[-keep:] for file in Manifest.read(folder, n).files}
-    except StorageError:
-        return  # a damaged manifest may yet be restored, and nobody knows which files it needs
+    if is_any_damaged:
+        return  # it may yet be restored, and nobody knows which files it needs
+    needed = {file.part for manifest in kept for file in manifest.files}
     if unneeded := list(filter(PART_NAME.fullmatch, _names_in(folder) - needed)):
         durable.sync_folder(folder)  # until then, a power cut may bring their manifests back
         for name in unneeded:
