@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -19,6 +20,12 @@ def test_the_demo_learns(keyrow, loss, least_auc):
     assert report["gauc"] >= 0.66
     assert report["train_ratings"] + report["test_ratings"] == 100_004
     assert len(set(report["recommendations"])) == 5
+
+
+def test_an_export_to_a_file_fails_before_the_training(keyrow, tmp_path, monkeypatch):
+    monkeypatch.setattr(import_module("keyrow.cli.demo.training"), "_train", None)
+    (file := tmp_path / "file").touch()
+    assert f"{file} is a file" in keyrow("demo", "--export", file)
 
 
 def test_a_resumed_run_through_a_store_equals_a_plain_one(keyrow, real_data, tmp_path):

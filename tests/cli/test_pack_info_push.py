@@ -195,4 +195,5 @@ def test_info_verifies_every_kept_version_of_an_export(keyrow, tmp_path):
     assert "kept: 1 (full), 2 (delta on 1)" in keyrow("info", tmp_path)
     assert "--delimiter" in keyrow("info", tmp_path, "--delimiter", ";")
     flip_byte(older := next(tmp_path.glob("dense-000001-*")), -1)
-    assert f"error: {older} is damaged" in keyrow("info", tmp_path)
+    assert f"error: {older} is damaged" in (message := keyrow("info", tmp_path))
+    assert message.endswith("Sound versions: 2")

@@ -3,8 +3,10 @@
 import copy
 import errno
 import itertools
+import os
 import random
 import re
+import resource
 import shutil
 
 import pytest
@@ -178,3 +180,20 @@ def test_a_damaged_manifest_does_not_count_as_a_kept_version(tmp_path, trainer):
     assert torch.equal(kr.Served(tmp_path, Ranker(), version=1, verify=True)(BATCH), answer)
     trainer.export(tmp_path)
     assert len(files_in(tmp_path)) == 8
+
+
+def test_a_checkpoint_is_called_one(tmp_path):
+    kr.save(tmp_path, kr.Table(1))
+    with pytest.raises(FileNotFoundError, match=r"it is a checkpoint.*keyrow\.export"):
+        kr.Served(tmp_path, kr.Table(1))
+
+
+def test_too_many_open_files_names_the_limit(tmp_path):
+    kr.export(tmp_path, model := torch.nn.ModuleList(kr.Table(1) for _ in range(30)))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 10, limits[1]))
+    try:
+        with pytest.raises(StorageError, match=r"Too many open files.*ulimit -n"):
+            kr.Served(tmp_path, model)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from keyrow.cli import common
+from keyrow.errors import MissingFileError, StorageError
 
 _SAMPLE_ROWS = 4096
 
@@ -102,9 +103,19 @@ def _export(folder: Path) -> dict[str, Any]:
                 sizes[file] = reader.size
         return manifest
 
-    newest = versions.open_version(folder, None, verified)
-    older = [number for number in versions.numbers_in(folder) if number < newest.number]
-    kept = [*(versions.open_version(folder, number, verified) for number in older), newest]
+    kept, errors = list[Manifest](), list[OSError]()
+    for number in versions.numbers_in(folder):
+        try:
+            kept.append(versions.open_version(folder, number, verified))
+        except (StorageError, MissingFileError) as error:
+            if number in versions.numbers_in(folder):  # or an exporter has just removed it
+                errors.append(error)
+    if errors:
+        sound = ", ".join(str(manifest.number) for manifest in kept) or "none"
+        lines = [*dict.fromkeys(map(str, errors)), f"Sound versions: {sound}"]
+        raise type(errors[0])("\n".join(lines))
+    kept = kept or [versions.open_version(folder, None, verified)]
+    newest = kept[-1]
     return {
         "kind": "export",
         "version": FORMAT.version,

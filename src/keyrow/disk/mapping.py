@@ -1,5 +1,6 @@
 """A tensor file in memory, shared with every other process that maps it."""
 
+import errno
 import mmap
 from collections.abc import Callable
 
@@ -21,7 +22,12 @@ class MappedFile:
 
     def __init__(self, reader: TensorReader) -> None:
         with storage_errors("map", reader.path):
-            memory = mmap.mmap(reader.file.fileno(), reader.size, access=mmap.ACCESS_READ)
+            try:
+                memory = mmap.mmap(reader.file.fileno(), reader.size, access=mmap.ACCESS_READ)
+            except OSError as error:
+                if error.errno == errno.EMFILE:
+                    error.strerror = f"{error.strerror}. Each table keeps one; raise `ulimit -n`."
+                raise
         if reader.size <= _MOST_BYTES_ON_HUGE_PAGES:
             ask_for_huge_pages(memory)
         self._bytes, self._reader = np.frombuffer(memory, np.uint8), reader

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from keyrow.checkpoint import manifest as checkpoints
 from keyrow.disk import durable
 from keyrow.disk.manifests import partial_of
 from keyrow.errors import MissingFileError, StorageError
@@ -76,6 +77,8 @@ def remove(part: Path) -> None:
 def _chosen(folder: Path, number: int | None) -> int:
     if not (numbers := numbers_in(folder)):
         cause = "it holds no finished version" if folder.is_dir() else "there is no such folder"
+        if checkpoints.is_in(folder):
+            cause = "it is a checkpoint. Read it with keyrow.load, and then call keyrow.export"
         raise MissingFileError(f"there is no export at {folder}: {cause}")
     if number is not None and number not in numbers:
         raise MissingFileError(

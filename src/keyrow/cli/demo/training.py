@@ -17,6 +17,7 @@ from torch import Tensor, nn
 import keyrow as kr
 from keyrow.cli import common
 from keyrow.cli.demo import movielens
+from keyrow.disk import durable
 from keyrow.errors import InvalidValueError
 from keyrow.lookups.feature import Pool
 
@@ -56,6 +57,9 @@ def run(settings: Settings) -> dict[str, Any] | None:
     """The report, on rank 0."""
     with ExitStack() as stack:
         rank, ranks = stack.enter_context(_ranks(settings.device))
+        if settings.export and rank == 0:  # a bad path should not cost the training
+            with durable.storage_errors("write", folder := durable.local_path(settings.export)):
+                durable.make_folder(folder)
         torch.manual_seed(0)
         model = kr.shard(Recommender(settings.device))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="keyrow-demo-")))
