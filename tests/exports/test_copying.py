@@ -171,6 +171,8 @@ def test_what_cannot_be_copied_is_named(tmp_path):
     model.head.locks = [threading.Lock()]
     with pytest.raises(InvalidTypeError, match=r"cannot copy head\.locks: .*lock.*__getstate__"):
         kr.Served(tmp_path, model)
+    with pytest.raises(InvalidTypeError, match="cannot copy view"):
+        kr.Served(tmp_path, changed(lambda m: setattr(m, "view", m.head.weight.T)))
 
 
 def test_weights_that_differ_are_not_loaded_into_tied_ones(tmp_path):

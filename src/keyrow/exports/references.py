@@ -51,10 +51,12 @@ def reachable(root: Any, seen: set[int], *, through_functions: bool) -> Iterator
 def refuse_leads_to(model: nn.Module, parts: Iterable[tuple[str, Any]], seen: set[int]) -> None:
     """Refuse the first of the named `parts` that refers to a module or a weight of `model`."""
     own = [*model.named_modules(), *model.named_parameters(), *model.named_buffers()]
-    names = {_key(each): name for name, part in own for each in (part, *weakref.getweakrefs(part))}
+    names = {
+        identity_of(each): name for name, part in own for each in (part, *weakref.getweakrefs(part))
+    }
     for path, root in parts:
         for part in reachable(root, seen, through_functions=True):
-            if (name := names.get(_key(part))) is not None:
+            if (name := names.get(identity_of(part))) is not None:
                 raise InvalidTypeError(
                     f"a copy of the model would share {path}, which refers to "
                     f"{repr(name) + ' of ' if name else ''}the given model, and would answer from "
@@ -63,7 +65,7 @@ def refuse_leads_to(model: nn.Module, parts: Iterable[tuple[str, Any]], seen: se
                 )
 
 
-def _key(part: Any) -> object:
+def identity_of(part: Any) -> object:
     """A tensor is known by its memory, which its views have too."""
     if type(part) in (Tensor, nn.Parameter):
         with suppress(RuntimeError):  # a sparse one has none

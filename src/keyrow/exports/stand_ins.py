@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from keyrow import torch_private
-from keyrow.exports.references import attributes, reachable
+from keyrow.exports.references import attributes, identity_of, reachable
 
 
 @dataclass(eq=False)
@@ -29,12 +29,14 @@ class Autocast:
 def stand_ins(model: nn.Module, memo: dict[int, Any], replaced: dict[int, Any]) -> dict[int, Any]:
     """More entries for a memo. Each `Autocast` still has the function of the original."""
     seen, found = {*memo, *map(id, model.modules())}, dict[int, Any]()
+    weights = set(map(identity_of, model.parameters()))
     for _, value in list(attributes(model, memo)):
         for part in reachable(value, seen, through_functions=False):
             if type(part) is FunctionType and (parts := torch_private.autocast_parts(part)):
                 found[id(part)] = Autocast(*parts)
             elif issubclass(type(part), Tensor) and not part.is_leaf:  # torch would refuse it
-                found[id(part)] = part.detach().clone()
+                if identity_of(part) not in weights:  # or the copy would not follow its weight
+                    found[id(part)] = part.detach().clone()
             elif type(part) is MethodType and (new := replaced.get(id(part.__self__))) is not None:
                 found[id(part)] = partial(_call_method, new, part.__name__)
     return found
