@@ -79,6 +79,13 @@ def test_a_request_of_the_wrong_shape_is_refused(records, message):
         kr.Encoder(COLUMNS)(records)
 
 
+@pytest.mark.parametrize("kind", [kr.Id(), kr.Float(), kr.FloatList(1)])
+def test_a_column_of_maps_is_refused_by_its_type(kind):
+    maps = pa.array([[(1, 2)]] * 2, pa.map_(pa.int8(), pa.int8()))
+    with pytest.raises(kr.KeyrowError, match=r"^records\[0\], field 'x': its type, map"):
+        kr.Encoder({"x": kind})({"x": maps})
+
+
 def test_fields_match_as_a_files_columns_do_and_others_are_ignored():
     records = [
         GOOD | {"USER": 9, "trace": object(), 5: 5},

@@ -25,7 +25,8 @@ _USUAL_SEPARATORS = "|,;"
 
 
 def is_list(array: Any) -> bool:
-    return isinstance(array, (*_LISTS, pa.LargeListViewArray))
+    # A map's class is that of a list, but Arrow's functions for lists refuse it.
+    return isinstance(array, (*_LISTS, pa.LargeListViewArray)) and not pa.types.is_map(array.type)
 
 
 def holds_lists(array: Any) -> bool:
