@@ -137,3 +137,13 @@ def _is_expanded(value: Any) -> bool:
     if not isinstance(value, Tensor) or nn.parameter.is_lazy(value) or value.is_sparse:
         return False
     return 0 in value.stride() and not value.is_contiguous()
+
+
+def is_equal(a: Any, b: Any) -> bool:
+    try:
+        torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+    except AssertionError:
+        return False
+    except TypeError:  # extra state that is not all numbers
+        return repr(a) == repr(b)
+    return True

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -139,7 +138,9 @@ class _Choice:
             values[name] = self._checkpoint.filled(self._saved_dense[first])
             # Weights that were apart cannot become one, but 0.1 did not say which were tied.
             for other in sorted(set(others).difference(self._matcher.saved_aliases.of(first))):
-                if not _is_equal(values[name], self._checkpoint.filled(self._saved_dense[other])):
+                if not dense.is_equal(
+                    values[name], self._checkpoint.filled(self._saved_dense[other])
+                ):
                     raise self._matcher.clash("weight", name, [first, other])
         return values
 
@@ -192,13 +193,3 @@ def _refuse_unknown(
 
 def _shape_of(value: Any) -> tuple[int, ...] | None:
     return tuple(value.shape) if hasattr(value, "shape") else None
-
-
-def _is_equal(a: Any, b: Any) -> bool:
-    try:
-        torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
-    except AssertionError:
-        return False
-    except TypeError:  # extra state that is not all numbers
-        return repr(a) == repr(b)
-    return True

@@ -12,7 +12,6 @@ from keyrow import torch_private
 from keyrow.checkpoint import dense, trees
 from keyrow.checkpoint.job import TrainingJob
 from keyrow.checkpoint.matching import Matcher
-from keyrow.checkpoint.warm_starting import _is_equal
 from keyrow.disk.tensorfile import TensorReader
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.exports.additions import constants_of, refuse_additions
@@ -102,7 +101,7 @@ class Blueprint:
             pause()
             for other in self._job.aliases.of(name):
                 is_apart = other > name and other not in matcher.saved_aliases.of(name)
-                if is_apart and other in state and not _is_equal(value, state[other]):
+                if is_apart and other in state and not dense.is_equal(value, state[other]):
                     raise InvalidValueError(
                         f"{name} and {other} are tied in the model, but differ in the export. "
                         + self._job.WAY_OUT

@@ -69,7 +69,7 @@ def find_with_any_delta(table: Any, ids: Int64s, slots: Int32s, start: int, stop
 
 @inline
 def _find_through_filter(table: Any, ids: Int64s, slots: Int32s, count: int) -> None:
-    """In many short loops, which are vectorised or keep many fetches in flight. One is 3x slower."""
+    """In short loops, which are vectorised or keep many fetches in flight: twice as fast as one."""
     base, base_size = buckets_of(pointer_to(table.index, np.int64))
     delta, delta_size = buckets_of(pointer_to(table.delta_index, np.int64))
     words, word_count = pointer_to(table.filter, np.int64), table.filter_words
