@@ -20,6 +20,7 @@ from benchmarks.memory_peak import PeakMemory
 from benchmarks.workloads import SHAPES, Shape
 
 SERVED_ROWS, BATCH_SIZES = 500_000, [64, 512, 4096]
+DTYPES = ["float32", "float16", "int8"]
 
 
 class Ranker(nn.Module):
@@ -57,14 +58,17 @@ def writing(shape: Shape, folder: Path) -> list[list[str]]:
         optimizer.step()
         optimizer.zero_grad()
     times, extra = {}, {}
+    for dtype in DTYPES:  # apart from the times, since watching the memory slows a thread down
+        with PeakMemory() as peak:
+            kr.export(folder / "export", model, dtype=dtype)
+        extra[dtype] = peak.added
+        shutil.rmtree(folder / "export")
     # Each round writes into new folders, so that no side's time has the removal of older files.
-    for _, dtype in itertools.product(range(3), ["float32", "float16", "int8"]):
+    for _, dtype in itertools.product(range(3), DTYPES):
         own, path = times.setdefault(dtype, []), folder / "export"
         saved = seconds_of(lambda: kr.save(folder / "saved", model, optimizers=[optimizer]))
         shutil.rmtree(folder / "saved")
-        with PeakMemory() as peak:
-            full = seconds_of(lambda: kr.export(path, model, dtype=dtype))
-        extra[dtype] = peak.added
+        full = seconds_of(lambda: kr.export(path, model, dtype=dtype))
         model.change(torch.randperm(shape.rows)[: shape.rows // 100])
         delta = seconds_of(lambda: kr.export(path, model, dtype=dtype, incremental=True))
         opened = seconds_of(lambda: kr.Served(path, model))
