@@ -130,6 +130,7 @@ def refreshes(shape: Shape, folder: Path) -> list[list[str]]:
         numbers = workloads.draw(shape._replace(batch=size), "Zipf", 512)
         batches, done, windows = workloads.batches_of(numbers, shape.bag), threading.Event(), []
         served.refresh(version=versions[1])
+        served(batches[0])  # which may compile
         with ThreadPoolExecutor(1) as pool:
             calling = pool.submit(call_until, done, served, batches)
             for turn in range(12 if kind == "full" else 40):
