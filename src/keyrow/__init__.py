@@ -49,6 +49,8 @@ if _TYPE_CHECKING:
     from keyrow.sharding import shard as shard
     from keyrow.sources.mapped import MappedTable as MappedTable
     from keyrow.sources.source import Source as Source
+    from keyrow.storage.spill import Disk as Disk
+    from keyrow.storage.spill import HostMemory as HostMemory
     from keyrow.stores.publishing import publish as publish
     from keyrow.stores.redis_store import RedisStore as RedisStore
     from keyrow.stores.sqlite_store import SqliteStore as SqliteStore
@@ -76,6 +78,7 @@ _HOMES = {
     "stores.publishing": ["publish"],
     "sharding": ["embedding_parallel_lookup", "shard"],
     "checkpoint": ["load", "save", "warm_start"],
+    "storage.spill": ["Disk", "HostMemory"],
     "exports.exporting": ["export"],
     "exports.served": ["Served"],
     "frozen.freezing": ["freeze"],

@@ -15,6 +15,7 @@ from keyrow.errors import (
 )
 from keyrow.lookups.feature import Feature, with_parts
 from keyrow.lookups.plans import Plans, refuse_export
+from keyrow.lookups.prefetching import prefetch
 from keyrow.sources.source import Source
 from keyrow.vectors import Vectors
 
@@ -86,6 +87,14 @@ class Embeddings(nn.Module):
     if TYPE_CHECKING:
 
         def __call__(self, batch: Any) -> Vectors: ...
+
+    def prefetch(self, batch: Mapping[str, Any]) -> None:
+        """Start to bring in the rows of a batch that comes later, for spilled tables and caches.
+
+        It does not wait for them, and adds no id to a table. If a spilled table is sharded, all
+        ranks must call it.
+        """
+        prefetch(self.features, batch)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith(_ROLES):

@@ -24,6 +24,8 @@ from keyrow.sources.source import Source, fall_back_of, is_sharded
 from keyrow.storage.admission import MOST_OCCURRENCES
 from keyrow.storage.eviction import POLICIES
 from keyrow.storage.index import MAX_ROWS
+from keyrow.storage.precision import STORED_DTYPES, name_of
+from keyrow.storage.spill import Disk, HostMemory
 from keyrow.tables import anchors, claims, snapshot, state_dict_helpers, state_dicts
 from keyrow.tables.averaging import guard_averaging
 from keyrow.tables.initial import Initial, Normal
@@ -31,7 +33,7 @@ from keyrow.tables.state import ANCHOR, TableState, state_of
 
 
 class Table(nn.Module):
-    """Float32 rows for any int64 ids, without collisions and without a vocabulary.
+    """Rows for any int64 ids, without collisions and without a vocabulary.
 
     A lookup in training mode with gradients enabled gives new ids a row. Any other lookup changes
     nothing, and gives zeros for them unless `fall_back` is set. An optimizer of `keyrow.optim`
@@ -52,6 +54,10 @@ class Table(nn.Module):
             the card. `Embeddings` then sends each batch's distinct rows over.
         fall_back: Outside training, an id that has no row reads the row of the source `init`. It
             is not added, and `ids`, `len`, `export` and checkpoints do not see it.
+        stored_dtype: How rows lie in memory and in checkpoints: "float32", "bfloat16" or "float16".
+            They are read, pooled and updated in float32, and an update rounds stochastically.
+        spill: A `Disk` or a `HostMemory`, for the rows that do not fit the table's own memory. It
+            changes no result.
 
     >>> table = Table(4)
     >>> table(torch.tensor([[7, -1, 7]])).shape, len(table)
@@ -74,6 +80,8 @@ class Table(nn.Module):
         max_waiting: int = 1_000_000,
         keep_on_host: bool = False,
         fall_back: bool = False,
+        stored_dtype: str | torch.dtype = "float32",
+        spill: Disk | HostMemory | None = None,
     ) -> None:
         super().__init__()
         device, self._keep_on_host = device_named(device), flag(keep_on_host, "keep_on_host")
@@ -83,11 +91,13 @@ class Table(nn.Module):
         initial, limits = Initial(init, dim, fall_back), _checked_limits(capacity, evict, ttl_steps)
         admit_after = whole_number(admit_after, "admit_after", most=MOST_OCCURRENCES)
         max_waiting = whole_number(max_waiting, "max_waiting", most=MAX_ROWS // 2)
+        stored = STORED_DTYPES[one_of(name_of(stored_dtype), "stored_dtype", STORED_DTYPES)]
+        _check_spill(spill, keep_on_host)
         # Real parameters for the rows would be overwritten by DDP, and could not grow.
         self._anchor = nn.Parameter(torch.empty(0, dtype=torch.float32, device=device))
         waiting = (admit_after, max_waiting) if admit_after > 1 else None
         self._table_state = TableState(
-            dim, initial, _checked_seed(seed), limits, waiting, self._parameters
+            dim, initial, _checked_seed(seed), limits, waiting, self._parameters, stored, spill
         )
         self._call = TableCall(self._table_state)
 
@@ -100,6 +110,11 @@ class Table(nn.Module):
     def dtype(self) -> torch.dtype:
         """Always float32, whatever the module is cast to."""
         return self._table_state.dtype
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """The type in which the rows lie in memory and in checkpoints."""
+        return self._table_state.stored_dtype
 
     @property
     def device(self) -> torch.device:
@@ -158,6 +173,7 @@ class Table(nn.Module):
         """Write the rows as a `MappedTable`, which can take this table's place for serving.
 
         It holds the rows of one moment: threads that would change the table wait until it is done.
+        `dtype` is as in `MappedTable.create`, and by default the table's `stored_dtype`.
         """
         if self.fall_back:
             warnings.warn(
@@ -167,10 +183,14 @@ class Table(nn.Module):
                 stacklevel=2,
             )
         with claims.freezing([self._table_state]):
-            return MappedTable.create(path, self.ids(), self, dtype=dtype)
+            return MappedTable.create(path, self.ids(), self, dtype=dtype or self.stored_dtype)
 
     def stats(self) -> dict[str, int]:
-        """Counts: `rows`, `bytes` and `waiting` ids now; the others since the table was made."""
+        """Counts: `rows`, `bytes` and `waiting` ids now; the others since the table was made.
+
+        With `spill` there are also the `resident` rows now, and the `hits` and `misses` among the
+        distinct rows of each training lookup since the table was made or loaded.
+        """
         return self._table_state.stats()
 
     def extra_repr(self) -> str:
@@ -230,15 +250,29 @@ class Table(nn.Module):
         entries = state_dicts.entries_of(own)
         state |= {"_dim": own.dim, "_initial": own.initial, "_seed": own.seed}
         state |= {"_limits": own.limits, "_admission": own.waiting, "_sharing": own.sharing}
+        if own.stored or own.spill:  # release 0.1 opens the pickles of the others
+            state |= {"_stored_dtype": own.stored_dtype, "_spill": own.spill}
         # A spawned process gets tensors through shared memory, which these would not outlive.
         return state | {"_storage": pickle.dumps(entries) if get_spawning_popen() else entries}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         names = "_dim", "_initial", "_seed", "_limits", "_admission"
-        own = (*names, "_storage", "_sharing", "_shard", "_optimizers", "_pending")
+        own = (
+            *names,
+            "_storage",
+            "_sharing",
+            "_shard",
+            "_optimizers",
+            "_pending",
+            "_stored_dtype",
+            "_spill",
+        )
         super().__setstate__({name: state[name] for name in state if name not in own})
         dim, initial, seed, limits, waiting = map(state.__getitem__, names)
-        self._table_state = TableState(dim, initial, seed, limits, waiting, self._parameters)
+        keeping = state.get("_stored_dtype", torch.float32), state.get("_spill")
+        self._table_state = TableState(
+            dim, initial, seed, limits, waiting, self._parameters, *keeping
+        )
         self._call = TableCall(self._table_state)
         entries, sharing = state["_storage"], state.get("_sharing")
         if isinstance(entries, bytes):  # its dense parameters are shared with the parent's
@@ -261,6 +295,19 @@ def _checked_limits(capacity: int | None, evict: str, ttl_steps: int | None) -> 
     if ttl_steps is not None:
         ttl_steps = whole_number(ttl_steps, "ttl_steps", most=2**31 - 1)
     return {"capacity": capacity, "evict": evict, "ttl_steps": ttl_steps}
+
+
+def _check_spill(spill: object, keep_on_host: bool) -> None:
+    if not isinstance(spill, Disk | HostMemory | None):
+        raise InvalidTypeError(
+            f"spill must be keyrow.Disk(folder, resident=...) or keyrow.HostMemory(resident=...), "
+            f"not {spill!r}"
+        )
+    if keep_on_host and isinstance(spill, HostMemory):
+        raise InvalidValueError(
+            "keep_on_host=True keeps all rows in host memory, so HostMemory has nothing to do; "
+            "drop one of the two"
+        )
 
 
 def _checked_seed(seed: int | None) -> int:

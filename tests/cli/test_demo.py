@@ -22,6 +22,19 @@ def test_the_demo_learns(keyrow, loss, least_auc):
     assert len(set(report["recommendations"])) == 5
 
 
+def test_half_rows_learn_as_well(keyrow, tmp_path):
+    aucs = [
+        json.loads(
+            keyrow("demo", "--json", "--stored-dtype", name, "--checkpoint", tmp_path / name)
+        )["auc"]
+        for name in ("float32", "bfloat16", "float16")
+    ]
+    assert aucs[1:] == pytest.approx(aucs[:1] * 2, abs=0.002)
+    described = json.loads(keyrow("info", "--json", tmp_path / "bfloat16"))
+    assert described["version"] == 2
+    assert {table["stored_dtype"] for table in described["tables"].values()} == {"bfloat16"}
+
+
 def test_an_export_to_a_file_fails_before_the_training(keyrow, tmp_path, monkeypatch):
     monkeypatch.setattr(import_module("keyrow.cli.demo.training"), "_train", None)
     (file := tmp_path / "file").touch()

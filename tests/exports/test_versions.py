@@ -288,3 +288,15 @@ def test_format_version_1_still_opens_and_takes_new_versions(tmp_path):
     assert held(3) == ({-(2**63): [-127, 3], 6: [0, 127]}, {9: [127]}, 2)  # a base of bfloat16
     assert kr.export(path, model(), keep=3) == 4
     assert held(2)[2] == 2
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_delta_follows_a_state_dict_only_if_nobody_has_edited_it(tmp_path, is_edited):
+    table = table_of({1: 4, 2: 8})
+    kr.export(tmp_path, table)
+    state = table.state_dict()
+    state["rows"] /= 1 + is_edited
+    table.load_state_dict(state)
+    kr.export(tmp_path, table, incremental=True)
+    with kr.Served(tmp_path, table).pinned() as served:
+        assert (contents(served), is_delta(tmp_path, 2)) == (contents(table), not is_edited)

@@ -21,10 +21,10 @@ def compile_only(kernel, grid, *arguments, **constants):
         print(kernel.__name__)
 
 
-def workload(width, everything):
+def workload(width, everything, **options):
     optimizers = ["RowwiseAdagrad", *["SGD", "Adagrad", "Adam"] * everything]
     for name, length in zip(optimizers, [9, 1, 1, 1], strict=False):
-        table, weights = kr.Table(width), torch.ones(length, requires_grad=True)
+        table, weights = kr.Table(width, **options), torch.ones(length, requires_grad=True)
         emb = kr.Embeddings({p: kr.Feature(table, pool=p, column="x") for p in ("sqrtn", "max")})
         optimizer = getattr(kr.optim, name)(emb)
         bags = kr.Ragged.from_lengths(torch.arange(length), [length], weights)
@@ -50,3 +50,5 @@ if __name__ == "__main__":
     gpu._launch, pooling.ENGINES["cpu"] = compile_only, "gpu"
     workload(64, everything=True)
     workload(1, everything=False)
+    workload(64, everything=False, stored_dtype="float16")
+    workload(64, everything=False, stored_dtype="bfloat16", spill=kr.HostMemory(resident=4))

@@ -314,3 +314,21 @@ def test_a_shared_table_is_found_by_any_alias(tmp_path):
     with pytest.warns(match="were saved in the order"):
         model = Sharing.load_from_checkpoint(tmp_path / "a.ckpt", order=("tags", "user"))
     assert model.rows() == Sharing.load_from_checkpoint(tmp_path / "a.ckpt").rows() != {}
+
+
+class Spilling(Model):
+    def __init__(self, folder):
+        super().__init__()
+        self.save_hyperparameters()
+        self.emb.source_tags = kr.Table(4, seed=0, spill=kr.Disk(folder, resident=3))
+
+
+def test_a_table_that_spills_goes_to_the_folder_on_one_rank_too(tmp_path):
+    spill, path = str(tmp_path / "spill"), tmp_path / "files" / "a.ckpt"
+    (trainer := new_trainer(max_steps=3)).fit(Spilling(spill), new_loader())
+    trainer.save_checkpoint(path)
+    assert names_in(path.parent) == with_folders("a")
+    inside = torch.load(path, weights_only=False)["state_dict"]
+    assert {key for key in inside if key.endswith(".rows")} == {"emb.source_user.rows"}
+    resumed = fitted(Spilling(spill), ckpt_path=path)
+    assert weights(resumed) == weights(fitted(Spilling(spill)))

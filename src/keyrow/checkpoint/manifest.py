@@ -3,7 +3,7 @@
 import re
 import secrets
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from keyrow.disk import durable
@@ -12,10 +12,15 @@ from keyrow.disk.tensorfile import TensorReader
 from keyrow.errors import FormatError, MissingFileError, StorageError
 
 FILE_NAME = "manifest.json"
-FORMAT = ManifestFormat("keyrow.checkpoint", 1, "a checkpoint")
+FORMAT = ManifestFormat("keyrow.checkpoint", 2, "a checkpoint")
 SHARED = "shared.safetensors"
 
 _SAVE_NAME = re.compile(r"save-[0-9]{6,}-[0-9a-f]{16}")
+
+
+def format_of(version: int) -> ManifestFormat:
+    """A checkpoint is written in the oldest version that holds its tables."""
+    return replace(FORMAT, version=version)
 
 
 def rank_file(rank: int) -> str:
@@ -82,7 +87,7 @@ def read_for_writing(folder: Path) -> list[Save]:
     return chain
 
 
-def commit(folder: Path, chain: list[Save]) -> None:
+def commit(folder: Path, chain: list[Save], version: int) -> None:
     """Make `chain` the checkpoint, once the files of its last save are synced."""
     with durable.storage_errors("write", folder / FILE_NAME):
         for name in chain[-1].files:
@@ -93,7 +98,9 @@ def commit(folder: Path, chain: list[Save]) -> None:
                 )
         durable.sync_folder(folder / chain[-1].name)
     path = folder / FILE_NAME
-    FORMAT.write(path, {"saves": [asdict(save) for save in chain]}, is_first=not path.exists())
+    format_of(version).write(
+        path, {"saves": [asdict(save) for save in chain]}, is_first=not path.exists()
+    )
     remove_all_but(folder, chain)
 
 

@@ -15,6 +15,7 @@ from keyrow.disk import durable
 from keyrow.disk.tensorfile import TensorReader
 from keyrow.errors import InvalidValueError, MissingKeyError
 from keyrow.storage.columns import AnyColumn, Column
+from keyrow.storage.precision import STORED_DTYPES
 from keyrow.tables.snapshot import SIDES
 
 
@@ -125,7 +126,7 @@ class Part:
             ids = layer.whole("ids").view(-1)
             for place, rows in layer.pieces("rows", self.header["dim"], torch.float32):
                 live = torch.from_numpy(layer.slots[place] >= 0)
-                yield ids[place][live], rows[live]
+                yield ids[place][live], rows[live].float()
 
     def _slots_in(self, reader: TensorReader) -> np.ndarray:
         if f"{self._prefix}/slots" in reader.entries:
@@ -148,7 +149,9 @@ class Layer:
         """A field's rows and their places; none if the field came later, and so was zeros."""
         start = 0
         for piece in (
-            self._reader.stream(self._prefix + field) if self._has(field, width, dtype) else ()
+            self._reader.stream(self._prefix + field)
+            if self._saved_dtype(field, width, dtype)
+            else ()
         ):
             yield slice(start, start + len(piece)), piece
             start += len(piece)
@@ -159,18 +162,20 @@ class Layer:
         if (
             is_prefix
             and isinstance(column, Column)
-            and self._has(field, column.width, column.dtype)
+            and self._saved_dtype(field, column.width, column.dtype) == column.dtype
         ):
             self._reader.read(self._prefix + field, column.view(len(slots)))
             return
         for place, values in self.pieces(field, column.width, column.dtype):
             column.scatter(slots[place], values)
 
-    def _has(self, field: str, width: int, dtype: torch.dtype) -> bool:
+    def _saved_dtype(self, field: str, width: int, dtype: torch.dtype) -> torch.dtype | None:
+        """That is `dtype`, or for the rows any stored type; None if the field is not there."""
         entry = self._reader.entries.get(self._prefix + field)
-        if entry and (entry.shape, entry.dtype) != ((len(self.slots), width), dtype):
+        dtypes = STORED_DTYPES.values() if field == "rows" else [dtype]
+        if entry and (entry.shape != (len(self.slots), width) or entry.dtype not in dtypes):
             raise self._reader.damaged(f"{self._prefix + field} has the wrong shape")
-        return entry is not None
+        return entry.dtype if entry else None
 
 
 class SavedVectors:

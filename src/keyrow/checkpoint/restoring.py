@@ -9,7 +9,7 @@ from keyrow.checkpoint.reading import Checkpoint, Part
 from keyrow.errors import FormatError, InvalidValueError
 from keyrow.storage.columns import AnyColumn
 from keyrow.tables.resharding import dealt_anew, with_state
-from keyrow.tables.snapshot import Restoration, fields_of
+from keyrow.tables.snapshot import Restoration, fields_of, stored_dtype_of
 from keyrow.tables.state import TableState
 
 # Fewer numbers than this are read in less time than it takes to start a thread.
@@ -60,4 +60,5 @@ def _restore(
             read.result()
     policies = bool(storage.eviction), bool(storage.expiry)
     saved_policies = bool(header["eviction"]), header["expiry"]
-    return restoration, header == part.header and policies == saved_policies
+    is_alike = policies == saved_policies and stored_dtype_of(header) == table.stored_dtype
+    return restoration, is_alike and header == part.header

@@ -75,6 +75,7 @@ def save_job(
     Pending gradients are never saved: `allow_pending` is for a resume that repeats their step.
     """
     peers, tables = job.peers, job.own_tables()
+    version = max(map(snapshot.version_of, job.tables.values()), default=1)
 
     def begin_period() -> None:
         if not allow_pending:
@@ -100,10 +101,10 @@ def save_job(
             chain = chain if follows and _is_sound(folder, chain, peers) else []
             parent = chain[-1].name if chain else None
             written = peers.agree(
-                lambda: _write_files(folder / name, peers.rank, tables, parent, shared)
+                lambda: _write_files(folder / name, peers.rank, tables, parent, shared, version)
             )
         save = Save(name, peers.size, {file: own[file] for own in written for file in own})
-        peers.agree(lambda: manifest.commit(folder, [*chain, save]), only=0)
+        peers.agree(lambda: manifest.commit(folder, [*chain, save], version), only=0)
     return name
 
 
@@ -160,6 +161,7 @@ def _write_files(
     tables: dict[str, TableState],
     parent: str | None,
     shared: dict[str, Tensor],
+    version: int,
 ) -> dict[str, str]:
     """Write this rank's files, and give their checksums."""
     tensors, fields = trees.flatten(random_state(), "random"), {}
@@ -175,17 +177,20 @@ def _write_files(
         for field, column in snapshot.fields_of(table.storage).items():
             fields[f"{prefix}/field/{field}"] = column, slots
     own = manifest.rank_file(rank)
-    written = {own: _write(folder / own, tensors, fields)}
+    written = {own: _write(folder / own, tensors, fields, version)}
     if rank == 0:
-        written[manifest.SHARED] = _write(folder / manifest.SHARED, shared, {})
+        written[manifest.SHARED] = _write(folder / manifest.SHARED, shared, {}, version)
     return written
 
 
 def _write(
-    path: Path, tensors: dict[str, Tensor], fields: dict[str, tuple[AnyColumn, np.ndarray]]
+    path: Path,
+    tensors: dict[str, Tensor],
+    fields: dict[str, tuple[AnyColumn, np.ndarray]],
+    version: int,
 ) -> str:
     ranks = {name: tensor.dim() for name, tensor in tensors.items()} | dict.fromkeys(fields, 2)
-    with TensorWriter(path, ranks, manifest.FORMAT.metadata) as writer:
+    with TensorWriter(path, ranks, manifest.format_of(version).metadata) as writer:
         for name, (column, slots) in fields.items():
             writer.declare(name, column.dtype, (len(slots), column.width))
             size = _PIECE_BYTES if column.device.type == "cpu" else _DEVICE_PIECE_BYTES

@@ -69,15 +69,18 @@ def _checkpoint(folder: Path) -> dict[str, Any]:
             tables[name or "(the model itself)"] = {
                 "rows": sum(header["rows"] for header in headers),
                 "dim": headers[0]["dim"],
+                **{key: headers[0][key] for key in ["stored_dtype"] if key in headers[0]},
                 "steps": headers[0]["counters"]["steps"],
                 "state": list(headers[0]["columns"])[1:],
             }
+        with checkpoint.open(chain[-1], manifest.SHARED) as reader:
+            version = int(reader.metadata["version"])
         size = sum(
             (folder / save.name / file).stat().st_size for save in chain for file in save.files
         )
     return {
         "kind": "checkpoint",
-        "version": manifest.FORMAT.version,
+        "version": version,
         "ranks": chain[-1].world_size,
         "increments": len(chain) - 1,
         "bytes": size,

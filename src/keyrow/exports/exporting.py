@@ -25,6 +25,7 @@ from keyrow.exports.served_table import ServedTable
 from keyrow.exports.writing import Names, Selection, VersionWriter
 from keyrow.sources.mapped_rows import float_dtype
 from keyrow.storage.index import MAX_ROWS
+from keyrow.storage.precision import name_of
 from keyrow.tables import claims
 
 
@@ -44,8 +45,8 @@ def export(
     and only rank 0 needs to see the folder.
 
     Args:
-        dtype: How rows are stored: "float32", which is the default, "float16", "bfloat16", or
-            "int8" with a scale for each row.
+        dtype: How rows are stored: "float32", "float16", "bfloat16", or "int8" with a scale for
+            each row. By default each table's `stored_dtype`.
         incremental: Write only the rows that changed or left since the folder's last full version.
             If that is damaged, has another `dtype`, or is no past state of these tables, all rows
             are written.
@@ -57,7 +58,7 @@ def export(
     ...     export(folder, table), export(folder, table, incremental=True)
     (1, 2)
     """
-    stored = torch.float32 if dtype is None else float_dtype(dtype)
+    stored = None if dtype is None else float_dtype(dtype)
     job, keep = TrainingJob(model, (), None), whole_number(keep, "keep")
     work = _Export(job, durable.local_path(path), stored, flag(incremental, "incremental"), keep)
     with signals.deferred(), ExitStack() as cleanup:
@@ -76,13 +77,18 @@ class _Start(NamedTuple):
 
 class _Export:
     def __init__(
-        self, job: TrainingJob, folder: Path, dtype: torch.dtype, incremental: bool, keep: int
+        self,
+        job: TrainingJob,
+        folder: Path,
+        dtype: torch.dtype | None,
+        incremental: bool,
+        keep: int,
     ) -> None:
-        self._job, self._folder, self._dtype, self._keep = job, folder, dtype, keep
+        self._job, self._folder, self._keep = job, folder, keep
         self._incremental, self._peers = incremental, job.peers
+        self._dtypes = {name: dtype or table.stored_dtype for name, table in job.tables.items()}
         self._layout = {
-            name: (table.dim, str(dtype).removeprefix("torch."))
-            for name, table in job.tables.items()
+            name: (t.dim, name_of(self._dtypes[name])) for name, t in job.tables.items()
         }
         self._own = job.own_tables()
 
@@ -171,13 +177,16 @@ class _Export:
             base = None
             self._peers.agree(start_base)
         nothing = np.empty(0, np.int32), np.empty(0, np.int64)
-        return base, {n: Selection(t, *own.get(n, nothing)) for n, t in self._job.tables.items()}
+        return base, {
+            n: Selection(t, self._dtypes[n], *own.get(n, nothing))
+            for n, t in self._job.tables.items()
+        }
 
     def _write(
         self, start: _Start, base: Manifest | None, selections: Mapping[str, Selection]
     ) -> Manifest:
         job, counts = self._job, self._row_counts()
-        writer = VersionWriter(self._folder, start.names, self._peers, self._dtype)
+        writer = VersionWriter(self._folder, start.names, self._peers)
         dense_file = writer.dense(gathering.shared_tensors(job, lambda: {"contents": job.names()}))
         if base:
             bases = {name: (entry.base_rows, entry.base) for name, entry in base.tables.items()}

@@ -33,6 +33,7 @@ class Selection(NamedTuple):
     """What this rank has to write of a table: the rows in `slots`, and the `removed` ids."""
 
     table: TableState
+    dtype: torch.dtype
     slots: np.ndarray
     removed: np.ndarray
 
@@ -57,8 +58,8 @@ class Names(NamedTuple):
 class VersionWriter:
     """All ranks make the same calls, while the tables are frozen, and get the same results."""
 
-    def __init__(self, folder: Path, names: Names, peers: RankGroup, dtype: torch.dtype) -> None:
-        self._folder, self._names, self._peers, self._dtype = folder, names, peers, dtype
+    def __init__(self, folder: Path, names: Names, peers: RankGroup) -> None:
+        self._folder, self._names, self._peers = folder, names, peers
 
     def dense(self, tensors: Mapping[str, Tensor]) -> File:
         """Only rank 0's tensors count."""
@@ -88,10 +89,10 @@ class VersionWriter:
         path = self._folder / name
         on_first = partial(self._on_first, path)
         with ExitStack() as cleanup:
-            file = _RowsFile(path, self._dtype, is_delta, cleanup)
-            on_first(partial(file.open, list(selections)))
+            file = _RowsFile(path, is_delta, cleanup)
+            on_first(partial(file.open, selections))
             for table_name, selection in selections.items():
-                on_first(partial(file.begin_table, table_name, selection.table.dim))
+                on_first(partial(file.begin_table, table_name, selection))
                 for pieces in self._rows(table_name, selection), self._removed(selection):
                     for arrived in self._rounds(pieces):
                         on_first(partial(file.append, arrived))
@@ -115,10 +116,12 @@ class VersionWriter:
 
     def _rows(self, name: str, selection: Selection) -> Iterator[Piece]:
         storage = selection.table.storage
-        for slots in self._cut(selection.slots, 4 * selection.table.dim + 8, storage.device):
+        for slots in self._cut(
+            selection.slots, 4 * selection.table.dim + 8, storage.columns["rows"].device
+        ):
             ids, rows = storage.index.ids_at(slots), storage.columns["rows"].gather(slots).cpu()
             try:
-                yield torch.from_numpy(ids), *mapped_rows.encode(rows, self._dtype, 0)
+                yield torch.from_numpy(ids), *mapped_rows.encode(rows, selection.dtype, 0)
             except mapped_rows.BadRowError as error:
                 raise InvalidValueError(
                     f"cannot export the table {name!r}: in the row of id {ids[error.row]}, "
@@ -139,21 +142,24 @@ class VersionWriter:
 class _RowsFile:
     """Rank 0's side of a mapped table or a delta. Its files are open until `cleanup` closes."""
 
-    def __init__(self, path: Path, dtype: torch.dtype, is_delta: bool, cleanup: ExitStack) -> None:
-        self._path, self._dtype, self._is_delta, self._cleanup = path, dtype, is_delta, cleanup
+    def __init__(self, path: Path, is_delta: bool, cleanup: ExitStack) -> None:
+        self._path, self._is_delta, self._cleanup = path, is_delta, cleanup
         self._spools = cleanup.enter_context(ExitStack())
 
-    def open(self, tables: list[str]) -> None:
-        ranks, metadata = RANKS, mapped_format.metadata_for(self._dtype)
+    def open(self, tables: Mapping[str, Selection]) -> None:
         if self._is_delta:
             ranks = {delta_prefix(t) + name: n for t in tables for name, n in DELTA_RANKS.items()}
             metadata = FORMAT.metadata
+        else:
+            [only] = tables.values()
+            ranks, metadata = RANKS, mapped_format.metadata_for(only.dtype)
         durable.make_folder(self._path.parent)
         self._writer = self._cleanup.enter_context(TensorWriter(self._path, ranks, metadata))
 
-    def begin_table(self, name: str, dim: int) -> None:
+    def begin_table(self, name: str, selection: Selection) -> None:
         prefix = delta_prefix(name) if self._is_delta else None
-        self._rows = RowsWriter(self._writer, self._spools, self._dtype, dim, prefix)
+        layout = selection.dtype, selection.table.dim
+        self._rows = RowsWriter(self._writer, self._spools, *layout, prefix)
 
     def append(self, pieces: list[Piece]) -> None:
         for piece in pieces:

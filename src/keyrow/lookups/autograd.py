@@ -24,7 +24,7 @@ from keyrow.lookups.lookup import Lookup
 from keyrow.lookups.second_derivatives import refusing_second_derivative
 from keyrow.pooling import engine_for, matrices
 from keyrow.pooling.matrices import Pooling
-from keyrow.tables import claims
+from keyrow.storage.swapping import LOOKUP, REREAD
 from keyrow.tables.state import ANCHOR, TableState
 
 _NO_RECORDS = np.zeros(0, POOLING)
@@ -104,7 +104,7 @@ class _Task:
 
     def forward(self) -> tuple[Tensor, ...]:
         engine, (widths, _, _, firsts) = engine_for(self.device), self.outputs
-        with claims.reading(self.tables.values()) if self.tables else nullcontext():
+        with self.lookup.claim() if self.lookup and self.tables else nullcontext():
             if self.lookup:
                 self.lookup.refresh(self.lookup.group.recorded)
             records = self._records()
@@ -113,6 +113,9 @@ class _Task:
                 for first, width in zip(firsts, widths, strict=True)
             ]
             matrices.point_at(records, results)
+            if self.lookup and (group := self.lookup.group).spilled:
+                pooled = [number for number in group.spilled if number not in group.unpooled]
+                records = self.lookup.in_reach(records, pooled, LOOKUP)
             engine.pool(records, results[0])
             # Backward reads the rows again for these.
             for number in *self.maxima, *self.weights:
@@ -140,15 +143,20 @@ class _Task:
         wanted = {*recorded, *(inputs[place] for place in needed)} if self.maxima else ()
         maxima, of_weights = [n for n in self.maxima if n in wanted], [inputs[n] for n in weighted]
         results: dict[int, Tensor] = {}
-        with claims.reading(self.tables.values()) if maxima or weighted else nullcontext():
+        with self.lookup.claim() if self.lookup and (maxima or weighted) else nullcontext():
             self._check_unchanged({*maxima, *of_weights})
             records = joined(self._records())
             matrices.point_at(records, gradients)
+            readable = records
+            if self.lookup and (maxima or weighted):
+                readable = self.lookup.in_reach(records, [*maxima, *of_weights], REREAD)
             if maxima:
-                held.append(matrices.unpool_maxima(engine, records, maxima, like))
+                held.append(matrices.unpool_maxima(engine, readable, maxima, like))
             if weighted:
-                found = matrices.weight_gradients(engine, records.take(of_weights), like)
+                found = matrices.weight_gradients(engine, readable.take(of_weights), like)
                 results.update(zip(weighted, found, strict=True))
+            if readable is not records:  # gradients wait for a step, and frames do not
+                readable["slots"], records = records["slots"], readable
         if dense:
             own, counts = [inputs[n] for n in dense], [len(self.dense[inputs[n]]) for n in dense]
             found = matrices.row_gradients(engine, records.take(own), counts, like)

@@ -18,6 +18,7 @@ from keyrow.pooling.matrices import allocate
 from keyrow.storage.columns import AnyColumn, ColumnSpec
 from keyrow.storage.rollback import all_or_nothing
 from keyrow.storage.storage import Storage, end_step_all, expire_all
+from keyrow.storage.swapping import STEP, bring_in_all
 from keyrow.tables import claims
 from keyrow.tables.state import ANCHOR, TableState
 from keyrow.torch_private import is_memory_shared, version_of
@@ -196,6 +197,8 @@ def _updates(
         shared.refuse_change_if_shared()
     gradients, updates, like = _gather(tables)
     gradients["scale"] *= rule.sign
+    if unusual := {number: t for number, t in enumerate(tables) if t.stored or t.spill}:
+        _describe_storage(unusual, updates)
     storages, names, revision = [t.storage for t in tables], set(filter(None, rule.state)), object()
     for table in [table for table in tables if table.storage.state_names != names]:
         widths = zip(rule.state, (table.dim, table.dim, table.dim, 1), strict=True)
@@ -216,6 +219,22 @@ def _updates(
     for storage in storages:
         storage.revision = revision
     return _Work(gradients, updates, like, settings)
+
+
+def _describe_storage(tables: dict[int, TableState], updates: np.ndarray) -> None:
+    """For tables by the numbers of their updates, which have half rows or spill."""
+    demands = []
+    for table in [table for table in tables.values() if table.spill]:
+        parts = [each.lookup.batch.slots_of(number) for each, number in table.pending]
+        demands.append(table.storage.demand(np.concatenate(parts) if parts[1:] else parts[0]))
+    if demands:
+        bring_in_all(demands, STEP)
+    own, storages = list(tables), [table.storage for table in tables.values()]
+    updates["stored"][own] = [table.stored for table in tables.values()]
+    updates["seed"][own] = [table.seed for table in tables.values()]
+    updates["step"][own] = [storage.steps for storage in storages]
+    updates["ids"][own] = [storage.index.id_of_slot.address for storage in storages]
+    updates["frames"][own] = [s.residency.frame_of.address if s.residency else 0 for s in storages]
 
 
 def _merged(work: list[_Work]) -> list[_Work]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from keyrow.pooling import engine_for
 from keyrow.pooling.engine import NewRows
@@ -62,11 +63,20 @@ def grow(placements: dict[TableState, Placement], answers: Answers) -> None:
 
 def _initialise(added: dict[TableState, np.ndarray], answers: Answers) -> None:
     by_device: dict[torch.device, list[NewRows]] = {}
+    apart: dict[TableState, Tensor] = {}
     for table, slots in added.items():
-        rows, id_of_slot = table.storage.columns["rows"], table.storage.index.id_of_slot
+        index, device = table.storage.index, table.device
+        address, ids = table.storage.columns["rows"].address, index.id_of_slot.flat(index.extent)
+        if table.stored or table.spill:  # drawn as float32, and then written like any rows
+            device = table.storage.columns["rows"].device
+            apart[table] = engine_for(device).empty(len(slots), table.dim, torch.float32, device)
+            address, ids = apart[table].data_ptr(), ids[slots]
+            slots = np.arange(len(slots), dtype=np.int32)
         drawing = table.seed, table.initial.scale, table.initial.quantiles
-        by_device.setdefault(table.device, []).append(NewRows(rows, slots, id_of_slot, *drawing))
+        by_device.setdefault(device, []).append(NewRows(address, table.dim, slots, ids, *drawing))
     for device, requests in by_device.items():
-        engine_for(device).initialise_rows(requests)
+        engine_for(device).initialise_rows(requests, device)
+    for table, rows in apart.items():
+        table.storage.columns["rows"].scatter(added[table], rows, distinct=True)
     for table in answers.keys() & added:
         answers[table].fill(table.storage, added[table])

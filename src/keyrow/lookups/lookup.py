@@ -13,10 +13,12 @@ from keyrow.kernels.cpu.bags import MAX, SUM
 from keyrow.kernels.cpu.records import POOLING, WITH_DELTA, joined
 from keyrow.lookups.growth import Answers, grow, unread
 from keyrow.lookups.packing import PackedBatch
+from keyrow.lookups.spilled import point_into_memory
 from keyrow.pooling import engine_for
 from keyrow.pooling.cpu import find
 from keyrow.sources.mapped_reader import MappedRows
 from keyrow.storage.storage import Placement
+from keyrow.storage.swapping import LOOKUP, Purpose
 from keyrow.tables import claims
 from keyrow.tables.state import TableState
 
@@ -47,6 +49,9 @@ class Group:
         self.template = template = joined(
             *[m.source.record if isinstance(m.source, MappedRows) else _OF_A_TABLE for m in members]
         )
+        template["stored"] |= [
+            m.source.stored if isinstance(m.source, TableState) else 0 for m in members
+        ]
         # One kernel for all, rather than a second launch.
         template["stored"] |= (template["stored"] & WITH_DELTA).max()
         template["scale"] = 1
@@ -69,6 +74,8 @@ class Group:
         self.table_numbers = slice(None) if len(self.tables) == len(members) else [*self.tables]
         self.devices = [table.device for table in self.tables.values()]
         self.readers = set(self.tables.values()) - self.learners.keys()
+        self.spilled = {number: table for number, table in self.tables.items() if table.spill}
+        self.movers = [table for table in self.learners if table.spill]
         self.has_policies = any(
             t.limits["capacity"] or t.limits["ttl_steps"] for t in self.learners
         )
@@ -80,7 +87,7 @@ class Group:
 class Lookup:
     """A group's records for one batch. Members that do not learn find their slots as they pool."""
 
-    __slots__ = ("_layouts", "batch", "group", "poolings")
+    __slots__ = ("_layouts", "_memory", "batch", "group", "poolings")
 
     def __init__(self, group: Group, values: Sequence[Any]) -> None:
         self.group, self.poolings = group, joined(group.template)
@@ -129,7 +136,7 @@ class Lookup:
         if self.group.tables:
             with claims.reading(self.group.readers):
                 self.refuse_if_moved()
-                engine.pool(self.records(), matrix)
+                engine.pool(self.in_reach(self.records(), self.group.spilled, LOOKUP), matrix)
         else:
             engine.pool(records, matrix)
         return matrix
@@ -149,6 +156,22 @@ class Lookup:
             self.poolings["index"][numbers] = [storage.index.address for storage in storages]
             self.poolings["rows"][numbers] = [s.columns["rows"].address for s in storages]
         return self.poolings
+
+    def claim(self) -> claims.Claim:
+        """For reading the rows. A table that learns and spills moves its own to that end."""
+        return claims.changing(self.group.movers, reading=self.group.tables.values())
+
+    def in_reach(self, records: np.ndarray, numbers: Iterable[int], purpose: Purpose) -> np.ndarray:
+        """The records, or a copy in which those of these members that spill point into memory.
+
+        It is valid until the claim ends.
+        """
+        if not self.group.spilled:
+            return records
+        wanted = {n: self.group.spilled[n] for n in numbers if n in self.group.spilled}
+        records = joined(records)
+        self._memory = point_into_memory(records, wanted, self.batch, purpose)
+        return records
 
     def refuse_if_moved(self) -> None:
         """The kernels of one device must not get the addresses of another."""

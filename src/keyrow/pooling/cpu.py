@@ -16,7 +16,7 @@ from keyrow.kernels.cpu.pointers import CACHE_LINE
 from keyrow.kernels.cpu.pool import over_bags
 from keyrow.kernels.cpu.rows import clear_unstamped
 from keyrow.kernels.cpu.transpose import MOST_PARTS
-from keyrow.kernels.cpu.update import PARTS
+from keyrow.kernels.cpu.update import MIXED, PARTS
 from keyrow.pooling.cpu_groups import Groups as Groups
 from keyrow.pooling.engine import NewRows
 
@@ -83,15 +83,15 @@ def norms(gradients: np.ndarray, updates: np.ndarray, like: Tensor) -> Tensor:
     return results[: _run("norm", gradients, updates, like, 0, results.data_ptr())]
 
 
-def initialise_rows(requests: Sequence[NewRows]) -> None:
+def initialise_rows(requests: Sequence[NewRows], device: torch.device) -> None:
     initialise.launch(
         [
             (
-                *(len(slots), max(1, _PIECE // 4 // rows.width), rows.address, rows.width),
-                *(address_of(slots), id_of_slot.address, seed, scale),
+                *(len(slots), max(1, _PIECE // 4 // width), rows, width),
+                *(address_of(slots), address_of(id_of_slot), seed, scale),
                 0 if quantiles is None else quantiles.data_ptr(),
             )
-            for rows, slots, id_of_slot, seed, scale, quantiles in requests
+            for rows, width, slots, id_of_slot, seed, scale, quantiles in requests
         ]
     )
 
@@ -141,9 +141,10 @@ def _run(
     shared = at, blocks, updates_at, address_of(memory), 0, scratch, stride
     if parts > len(updates):
         transpose.deal(dtype).launch([(count * blocks, 1, *shared)], most_threads=team)
-    kernel = update_kernels.update(
-        rule, dtype, _fixed_width(updates["width"].tolist(), sum(entries))
-    )
+    width = _fixed_width(updates["width"].tolist(), sum(entries))
+    kind, *others = set(updates["stored"].tolist())
+    spills = any(updates["frames"].tolist())
+    kernel = update_kernels.update(rule, dtype, width, MIXED if others else kind, spills)
     kernel.launch(
         [(parts, 1, address_of(outcome) + 8 * PARTS, *shared, results)], most_threads=team
     )

@@ -9,11 +9,12 @@ from torch import Tensor
 
 
 class NewRows(NamedTuple):
-    """Draw first values for `slots` of a column, whose ids are in the host column `id_of_slot`."""
+    """Draw first values for `slots` of the float32 matrix at the address `rows`."""
 
-    rows: Any
+    rows: int
+    width: int
     slots: np.ndarray
-    id_of_slot: Any
+    id_of_slot: np.ndarray
     seed: int
     scale: float
     quantiles: Tensor | None
@@ -58,7 +59,7 @@ class Engine(Protocol):
         The power p is the first of the settings.
         """
 
-    def initialise_rows(self, requests: Sequence[NewRows]) -> None:
+    def initialise_rows(self, requests: Sequence[NewRows], device: torch.device) -> None:
         """Draw the first values of new rows."""
 
 

@@ -68,18 +68,17 @@ def norms(gradients: np.ndarray, updates: np.ndarray, like: Tensor) -> Tensor:
     return torch.cat(_run_by_width("norm", gradients, updates, like))
 
 
-def initialise_rows(requests: Sequence[NewRows]) -> None:
-    for columns, own in _by(requests, lambda new: _columns(new.rows.width)).items():
+def initialise_rows(requests: Sequence[NewRows], device: torch.device) -> None:
+    for columns, own in _by(requests, lambda new: _columns(new.width)).items():
         jobs = [
             (
-                *(new.rows.address, new.rows.width, len(new.slots), new.slots),
-                *(new.id_of_slot.gather(new.slots).numpy(), new.seed, _bits(new.scale)),
+                *(new.rows, new.width, len(new.slots), new.slots),
+                *(new.id_of_slot[new.slots], new.seed, _bits(new.scale)),
                 0 if new.quantiles is None else new.quantiles.numpy(),
             )
             for new in own
         ]
-        rows, device = _TILE // columns, own[0].rows.device
-        width = max(new.rows.width for new in own)
+        rows, width = _TILE // columns, max(new.width for new in own)
         grid = _grid(jobs, max(len(new.slots) for new in own), rows, width, columns)
         _launch(initialise, grid, *stage([jobs], device), NEW_ROWS=rows, COLUMNS=columns)
 
@@ -145,6 +144,11 @@ def _columns(width: int) -> int:
     return min(1 << max(int(width) - 1, 0).bit_length(), _WIDEST)
 
 
+def _shape_of(record: Any) -> tuple[int, int]:
+    """What the jobs of one launch have in common."""
+    return _columns(record["width"]), int(record["stored"])
+
+
 def _bits(value: float) -> int:
     return int(np.float64(value).view(np.int64))
 
@@ -186,38 +190,69 @@ def _job(pooling: Any, like: Tensor, *extra: int) -> tuple[Any, ...]:
 def _over_bags(
     kernel: Any, poolings: Iterable[Any], like: Tensor, whole_rows: bool = False, **constants: Any
 ) -> None:
-    for columns, own in _by(poolings, lambda pooling: _columns(pooling["width"])).items():
+    for (columns, stored), own in _by(poolings, _shape_of).items():
         bags, width = _TILE // columns, 1 if whole_rows else max(each["width"] for each in own)
         grid = _grid(own, max(each["bags"] for each in own), bags, width, columns)
         [jobs] = stage([[_job(each, like) for each in own]], like.device)
         dtype = _DTYPES[like.dtype]
-        _launch(kernel, grid, jobs, DTYPE=dtype, BAGS=bags, COLUMNS=columns, **constants)
+        _launch(
+            kernel, grid, jobs, DTYPE=dtype, STORED=stored, BAGS=bags, COLUMNS=columns, **constants
+        )
 
 
 def _run_by_width(
     rule: str, gradients: np.ndarray, updates: np.ndarray, like: Tensor
 ) -> list[Tensor]:
     work = [(updates[n], own) for n, own in _by(gradients, lambda each: each["update"]).items()]
-    groups = _by(work, lambda pair: _columns(pair[0]["width"]))
-    return [_run(rule, own, columns, like) for columns, own in groups.items()]
+    groups = _by(work, lambda pair: _shape_of(pair[0]))
+    return [_run(rule, own, columns, stored, like) for (columns, stored), own in groups.items()]
 
 
-def _run(rule: str, work: Sequence[tuple[Any, list[Any]]], columns: int, like: Tensor) -> Tensor:
+def _places_and_ids(work: Sequence[tuple[Any, list[Any]]]) -> np.ndarray:
+    """For each item, where its row lies and its id, which only the host knows."""
+    parts = []
+    for update, gradients in work:
+        frames = _on_host(update["frames"], update["extent"], np.int32)
+        ids = _on_host(update["ids"], update["extent"], np.int64)
+        for gradient in gradients:
+            slots = _on_host(gradient["slots"], gradient["entries"], np.int32)
+            part, at = np.zeros((len(slots), 2), np.int64), np.flatnonzero(slots >= 0)
+            part[at, 0] = frames[slots[at]] - 1 if update["frames"] else slots[at]
+            part[at, 1] = ids[slots[at]] if update["ids"] else 0
+            parts.append(part)
+    return np.concatenate(parts)
+
+
+def _run(
+    rule: str, work: Sequence[tuple[Any, list[Any]]], columns: int, stored: int, like: Tensor
+) -> Tensor:
     """Itemise, sort, build the pyramid and update. Gives the terms of a norm."""
     runs, dtype, all_widths = _TILE // columns, _DTYPES[like.dtype], [u["width"] for u, _ in work]
     width, most_bags = int(max(all_widths)), max(each["bags"] for _, own in work for each in own)
     grid = _grid(work, max(sum(each["entries"] for each in own) for _, own in work), runs)
     results = like.new_zeros(len(work), grid[0] if rule == "norm" else 0, dtype=torch.float64)
     itemise_jobs, update_jobs, count = [], [], 0
+    has_extras = bool(stored or any(update["frames"] for update, _ in work))
+    extras = _places_and_ids(work) if has_extras else 0
     for number, (update, gradients) in enumerate(work):
         first = count
         for gradient in gradients:
             itemise_jobs.append(_job(gradient, like, count, number, _bits(gradient["scale"])))
             count += int(gradient["entries"])
-        names = "width", "rows", "first_state", "second_state", "third_state", "scalars"
+        names: tuple[str, ...] = (
+            "width",
+            "rows",
+            "first_state",
+            "second_state",
+            "third_state",
+            "scalars",
+        )
+        names += "seed", "step"
         settings = _on_host(update["settings"], SETTINGS, np.float32)
         result = results.data_ptr() + 8 * number * results.shape[1]
-        update_jobs.append((first, count, *(update[name] for name in names), settings, result))
+        update_jobs.append(
+            (first, count, *(update[name] for name in names), settings, result, extras)
+        )
     bag_jobs, jobs, widths = stage([itemise_jobs, update_jobs, [all_widths]], like.device)
 
     keys, addresses = like.new_empty(2, count, dtype=torch.int64)
@@ -238,5 +273,6 @@ def _run(rule: str, work: Sequence[tuple[Any, list[Any]]], columns: int, like: T
         _launch(
             transpose.sum_stretches, stretches, *terms, widths, level, DTYPE=dtype, COLUMNS=columns
         )
-    _launch(update_kernel, grid, jobs, *terms, RULE=rule, DTYPE=dtype, RUNS=runs, COLUMNS=columns)
+    kinds = {"RULE": rule, "DTYPE": dtype, "STORED": stored, "HAS_EXTRAS": has_extras}
+    _launch(update_kernel, grid, jobs, *terms, order, RUNS=runs, COLUMNS=columns, **kinds)
     return results.view(-1)

@@ -1,6 +1,7 @@
 """The owning side of a sharded lookup. `requester.py` describes the styles."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +18,7 @@ from keyrow.pooling import engine_for
 from keyrow.pooling.bags import Bags
 from keyrow.pooling.matrices import Pooling, records_of
 from keyrow.sharding.requester import ROWS
+from keyrow.storage.swapping import LOOKUP
 from keyrow.tables import claims
 from keyrow.tables.state import TableState
 
@@ -97,12 +99,12 @@ def answer(services: Sequence[Service], device: torch.device) -> list[Tensor]:
     parts = dict(zip(map(id, services), words.split_with_sizes(sizes), strict=True))
     members = [each for each in services if not each.pooling]
     others = [each for each in services if each.pooling]
-    with claims.reading([each.table for each in members]):
+    with members[0].lookup.claim() if members else nullcontext():
         records = records_of([each.pooling for each in others if each.pooling])
         if members:
             lookup, numbers = members[0].lookup, [each.number for each in members]
             lookup.refresh(each.number for each in members if each.learns)
-            own = lookup.records().take(numbers)
+            own = lookup.in_reach(lookup.records(), numbers, LOOKUP).take(numbers)
             records = joined(own, records) if others else own
         records["matrix"] = [parts[id(each)].data_ptr() for each in (*members, *others)]
         records["stride"] = records["width"]

@@ -13,7 +13,7 @@ before any of them changes a table.
 
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from keyrow.lookups.autograd import takes_gradient
 from keyrow.lookups.growth import Answers
 from keyrow.lookups.requests import Request
 from keyrow.pooling.matrices import Pooling
+from keyrow.pooling.owners import deal_all
 from keyrow.sharding import owner, requester
 from keyrow.sharding.all_to_all import AllToAll
 from keyrow.sharding.owner import Service
@@ -100,6 +101,17 @@ class Router:
         words = term.numpy().reshape(1, 1).view(np.int64).repeat(self.peers.size, 0)
         with signals.deferred():
             return torch.from_numpy(np.concatenate(self._announce("norm", words)).view(np.float64))
+
+    def send_to_owners(self, ids: Mapping[TableState, np.ndarray]) -> dict[TableState, np.ndarray]:
+        """For each table, those of all ranks' ids that this one owns."""
+        dealt, sizes = deal_all([(own, None) for own in ids.values()], self.peers.size)
+        purpose = "prefetch", [table.distribution.number for table in ids]
+        with signals.deferred():
+            words = 2 * np.stack(self._announce(purpose, sizes.T), axis=1)
+            parts = {number: own.ids for number, own in enumerate(dealt)}
+            arrived, starts = self.channel.exchange(parts, 2 * sizes, words, _HOST)
+        spans = zip(ids, starts, words.sum(1).tolist(), strict=True)
+        return {table: arrived.numpy()[at:][:size].view(np.int64) for table, at, size in spans}
 
     def meet(self, purpose: str) -> None:
         """Make sure that no rank is at another call, which it would otherwise wait in for ever."""

@@ -111,7 +111,7 @@ def _moved_to_owners(table: TableState, router: Router, most_rows: int) -> Stora
         piece = slots[start : start + step if sender == peers.rank else 0]
         [dealt], sizes = deal_all([(old.index.ids_at(piece), None)], peers.size)
         piece = old.index.find(dealt.ids)
-        parts = [dealt.ids, *(old.columns[name].gather(piece).cpu() for name in columns)]
+        parts = [dealt.ids, *(old.columns[name].gather(piece).float().cpu() for name in columns)]
         counts = np.concatenate(router.channel.announce(sender, sizes.T))
         arrived, starts = router.channel.exchange(
             dict(enumerate(parts)), words * sizes, words * counts, torch.device("cpu")

@@ -16,11 +16,6 @@ from keyrow.storage.index import FIND_GRAIN
 
 # A larger result would not stay in the cache, so it is written past it.
 _STREAMED_BYTES = 4 << 20
-_STORED = {
-    torch.float16: records.FLOAT16,
-    torch.bfloat16: records.BFLOAT16,
-    torch.int8: records.INT8,
-}
 
 _results = Buffers()
 
@@ -55,7 +50,7 @@ class MappedRows:
         self.base, self.delta = base, delta
         self.dim, self.stored_dtype = base.rows.shape[1], base.rows.dtype
         self.dtype = torch.int64 if self.stored_dtype == torch.int64 else torch.float32
-        self._stored = _STORED.get(self.stored_dtype, records.AS_OUTPUT)
+        self._stored = records.STORED_AS.get(self.stored_dtype, records.AS_OUTPUT)
         words = {
             "index": address_of(base.directory),
             "rows": base.address("rows"),

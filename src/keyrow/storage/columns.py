@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +13,7 @@ from keyrow.buffers import Buffers, address_of, ask_for_huge_pages, map_zeros, w
 from keyrow.kernels.cpu import rows as kernels
 from keyrow.pooling import engine_for
 from keyrow.storage.device_columns import DeviceColumn
+from keyrow.storage.precision import narrowed
 
 _gathered = Buffers()
 
@@ -32,11 +34,11 @@ class ColumnSpec(NamedTuple):
     dtype: torch.dtype = torch.float32
     first: First = First.ZEROS
 
-    def empty(self, device: torch.device) -> "AnyColumn":
+    def empty(self, device: torch.device) -> "Column | DeviceColumn":
         """A column without rows, for a table on `device`."""
         if self.first is First.POLICY or engine_for(device).ROWS_ON_HOST:
             return Column(self.width, self.dtype)
-        return DeviceColumn(self.width, device)
+        return DeviceColumn(self.width, self.dtype, device)
 
 
 class AnyColumn(Protocol):
@@ -46,8 +48,10 @@ class AnyColumn(Protocol):
     dtype: torch.dtype
     device: torch.device
     row_bytes: int
-    # Where the device's kernels find the rows, until the column grows.
-    address: int
+
+    @property
+    def address(self) -> int:
+        """Where the device's kernels find the rows, until the column grows."""
 
     def reserve(self, count: int) -> None:
         """Make room for `count` rows; new ones are zeros."""
@@ -55,8 +59,11 @@ class AnyColumn(Protocol):
     def gather(self, slots: np.ndarray, out: torch.Tensor | None = None) -> torch.Tensor:
         """A copy of the rows, with zeros for negative slots."""
 
-    def scatter(self, slots: np.ndarray, values: torch.Tensor) -> None:
-        """Overwrite rows, skipping negative slots. The last of equal slots wins."""
+    def scatter(self, slots: np.ndarray, values: torch.Tensor, *, distinct: bool = False) -> None:
+        """Overwrite rows, skipping negative slots. The last of equal slots wins, if any are."""
+
+    def clear(self, slots: np.ndarray) -> None:
+        """Zero the rows of distinct slots."""
 
 
 class Column:
@@ -87,6 +94,13 @@ class Column:
             memory[: len(self._memory)] = self._memory
         self._adopt(memory)
 
+    def resize(self, count: int) -> None:
+        """Keep the first `count` rows, and take no memory for more."""
+        self.reserve(count)
+        if (kept := whole_pages(count * self.row_bytes)) < len(self._memory):
+            with contextlib.suppress(OSError):  # locked memory cannot be given back
+                self._memory.madvise(mmap.MADV_DONTNEED, kept)
+
     def discard(self, start: int, stop: int) -> None:
         """Give the whole pages of these rows back to the system, which may zero them."""
         with contextlib.suppress(OSError):  # locked memory cannot be given back
@@ -110,14 +124,25 @@ class Column:
         """A copy of the rows, with zeros for negative slots."""
         if out is None:
             out = _gathered.tensor((len(slots), self.width), self.dtype)
+        self.prepare_read(slots)
         grain = kernels.grain_for(self.row_bytes)
         kernels.gather(len(slots), self.address, self.row_bytes, slots, out, grain=grain)
         return out
 
-    def scatter(self, slots: np.ndarray, values: torch.Tensor) -> None:
-        """Overwrite rows, skipping negative slots. The last of equal slots wins."""
-        values = values.detach().to("cpu", self.dtype).contiguous()
-        kernels.scatter(len(slots), self.address, self.row_bytes, slots, values)
+    def scatter(self, slots: np.ndarray, values: torch.Tensor, *, distinct: bool = False) -> None:
+        values = narrowed(values, self.dtype).cpu().contiguous()
+        grain = kernels.grain_for(self.row_bytes) if distinct else None
+        kernels.scatter(len(slots), self.address, self.row_bytes, slots, values, grain=grain)
+
+    def clear(self, slots: np.ndarray) -> None:
+        kernels.clear.launch([self.clear_job(slots)])
+
+    def prepare_read(self, slots: np.ndarray) -> None:
+        """For memory that may not be there: called before a kernel reads these rows."""
+
+    def prepare_write(self, slots: np.ndarray) -> bool:
+        """The same for writing; false if only `scatter` may do that."""
+        return True
 
     def clear_job(self, slots: np.ndarray) -> tuple[Any, ...]:
         """The job for `kernels.clear` that zeroes these rows."""
@@ -128,3 +153,22 @@ class Column:
         self._memory = memory
         self.address = address_of(np.frombuffer(memory, np.uint8))
         self.reserved = len(memory) // self.row_bytes
+
+
+def copy_all(copies: Iterable[tuple[AnyColumn, np.ndarray, AnyColumn, np.ndarray]]) -> None:
+    """For each `(source, slots, target, distinct slots)`; those between hosts share one launch."""
+    jobs = []
+    for source, origins, target, places in copies:
+        if (
+            isinstance(source, Column)
+            and isinstance(target, Column)
+            and target.prepare_write(places)
+        ):
+            source.prepare_read(origins)
+            work = len(places), kernels.grain_for(source.row_bytes), source.row_bytes
+            jobs.append(
+                (*work, source.address, address_of(origins), target.address, address_of(places))
+            )
+        else:
+            target.scatter(places, source.gather(origins), distinct=True)
+    kernels.copy.launch(jobs)

@@ -5,15 +5,15 @@ import torch
 from torch import Tensor
 
 from keyrow.devices import send
+from keyrow.storage.precision import narrowed
 
 
 class DeviceColumn:
-    """Float32 rows in one tensor. Growing copies them on the device, by half as many again."""
+    """Rows in one tensor. Growing copies them on the device, by half as many again."""
 
-    dtype = torch.float32
-
-    def __init__(self, width: int, device: torch.device) -> None:
-        self.width, self.device, self.row_bytes = width, device, 4 * width
+    def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.width, self.dtype, self.device = width, dtype, device
+        self.row_bytes = width * dtype.itemsize
         self._rows = self._zeros(1)
         self.address = self._rows.data_ptr()
 
@@ -23,21 +23,26 @@ class DeviceColumn:
 
     def reserve(self, count: int) -> None:
         if count > self.reserved:
-            grown = self._zeros(max(count, self.reserved * 3 // 2))
-            grown[: self.reserved] = self._rows
-            self._rows, self.address = grown, grown.data_ptr()
+            self.resize(max(count, self.reserved * 3 // 2))
+
+    def resize(self, count: int) -> None:
+        if (count := max(count, 1)) != self.reserved:
+            rows, kept = self._zeros(count), min(count, self.reserved)
+            rows[:kept] = self._rows[:kept]
+            self._rows, self.address = rows, rows.data_ptr()
 
     def gather(self, slots: np.ndarray, out: Tensor | None = None) -> Tensor:
         index = self._send(slots)
         rows = torch.index_select(self._rows, 0, index.clamp(min=0), out=out)
         return rows.masked_fill_(index[:, None] < 0, 0)
 
-    def scatter(self, slots: np.ndarray, values: Tensor) -> None:
-        # The device would let any of several equal slots win.
-        distinct, from_end = np.unique(slots[::-1], return_index=True)
-        last = self._send(len(slots) - 1 - from_end[distinct >= 0])
-        values = send(values.detach(), self.device).to(self.dtype)
-        self._rows[self._send(distinct[distinct >= 0])] = values[last]
+    def scatter(self, slots: np.ndarray, values: Tensor, *, distinct: bool = False) -> None:
+        values = send(narrowed(values, self.dtype), self.device)
+        if not distinct or slots.min(initial=0) < 0:  # the device would let any equal slot win
+            unique, from_end = np.unique(slots[::-1], return_index=True)
+            values = values[self._send(len(slots) - 1 - from_end[unique >= 0])]
+            slots = unique[unique >= 0]
+        self._rows[self._send(slots)] = values
 
     def clear(self, slots: np.ndarray) -> None:
         self._rows.index_fill_(0, self._send(slots), 0)

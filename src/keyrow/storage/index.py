@@ -1,6 +1,7 @@
 """The index that gives each id a slot, a small number that addresses its row."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,16 +15,24 @@ from keyrow.storage.columns import Column
 MAX_ROWS = 2**31 - 3
 FIND_GRAIN = 2048
 
-# Shares of the lanes in use: at which the index grows, and just after. Fuller is slower, since
-# more ids miss their home bucket; at the lower one an id costs 37 bytes.
-_FULLEST, _EMPTIEST = 0.6, 0.35
-# Old buckets that move for each id added. At this pace the last are 0.7 full when their turn comes.
+
+class _Loads(NamedTuple):
+    """Shares of the lanes in use: at which the index grows, just after, and when built at once."""
+
+    fullest: float
+    emptiest: float
+    built: float
+
+
+# Fuller is slower, since more ids miss their home bucket. An id costs up to 37 or 23 bytes.
+_FAST, _DENSE = _Loads(0.6, 0.35, 0.45), _Loads(0.76, 0.55, 0.62)
+# Old buckets that move for each id added. At this pace the last are fuller by 0.1 at their turn.
 _PACE = 2
 # The fewest buckets that are worth a launch, and how many are given back at a time.
 _SHORTEST_MOVE, _DISCARDED_AT_ONCE = 1024, HUGE_PAGE // (8 * kernels.BUCKET_WORDS)
 
 
-def buckets_for(count: int, load: float = _FULLEST) -> int:
+def buckets_for(count: int, load: float = _FAST.fullest) -> int:
     """How many buckets hold `count` ids at the given share of their lanes."""
     return int(count / (kernels.LANES * load)) + 1
 
@@ -34,7 +43,8 @@ class Index:
     Slots below `extent` are either in use or on the free stack. Arrays are flat and contiguous.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_dense: bool = False) -> None:
+        self._loads = _DENSE if is_dense else _FAST
         self.extent = 0
         self.free_count = 0
         self.has_freed = False
@@ -96,9 +106,10 @@ class Index:
                 f"a table holds at most {MAX_ROWS:,} rows on a rank; set a capacity, or shard it"
             )
         self.id_of_slot.reserve(self.extent_after(added))
-        if buckets_for(len(self) + added) > self.bucket_count:
+        fullest, emptiest, built = self._loads
+        if buckets_for(len(self) + added, fullest) > self.bucket_count:
             self._move(self.bucket_count)  # only a call this large can find a move unfinished
-            count = max(buckets_for(len(self), _EMPTIEST), buckets_for(len(self) + added, 0.45))
+            count = max(buckets_for(len(self), emptiest), buckets_for(len(self) + added, built))
             self._adopt(_empty_buckets(count), count, old=self._buckets if len(self) else None)
         self._move(max(_PACE * added, _SHORTEST_MOVE))
 
@@ -108,7 +119,7 @@ class Index:
         self.has_freed = len(free) > 0
         self._free.reserve(len(free))
         self._free.flat(len(free))[:] = free
-        count = buckets_for(max(len(self), 64), 0.45)
+        count = buckets_for(max(len(self), 64), self._loads.built)
         self._adopt(_empty_buckets(count), count)
         used = self.used_slots()
         ids = self.ids_at(used) if len(free) else self.id_of_slot.flat(extent)

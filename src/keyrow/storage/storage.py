@@ -17,11 +17,13 @@ from keyrow.kernels.cpu import rows as row_kernels
 from keyrow.kernels.cpu.index import MISSING
 from keyrow.storage.changes import Changes
 from keyrow.storage.columns import AnyColumn, Column, ColumnSpec, First
-from keyrow.storage.device_columns import DeviceColumn
 from keyrow.storage.eviction import Eviction
 from keyrow.storage.expiry import Expiry
 from keyrow.storage.index import Index, erase_all, insert_all
+from keyrow.storage.residency import Residency, SpilledColumn, spilled_among
 from keyrow.storage.rollback import all_or_nothing
+from keyrow.storage.spill import Spill
+from keyrow.storage.swapping import Demand
 
 _MOVED_AT_ONCE = 64 << 20
 _HOST = torch.device("cpu")
@@ -44,8 +46,10 @@ class Storage:
         capacity: int | None = None,
         evict: str = "lru",
         ttl_steps: int | None = None,
+        spill: Spill | None = None,
     ) -> None:
-        self.index, self.device = Index(), device
+        self.index, self.device = Index(is_dense=spill is not None), device
+        self.residency = spill and Residency(spill)
         self.specs: dict[str, ColumnSpec] = {}
         self.columns: dict[str, AnyColumn] = {}
         self.state_names: set[str] = set()
@@ -65,9 +69,25 @@ class Storage:
 
     @property
     def nbytes(self) -> int:
-        row_bytes = sum(column.row_bytes for column in self.columns.values())
-        log_bytes = self.changes.nbytes if self.changes else 0
-        return self.index.nbytes + self.index.extent * row_bytes + log_bytes
+        """In memory, on the host and on the device."""
+        extent, columns = self.index.extent, self.columns.values()
+        size = sum(
+            c.nbytes(extent) if isinstance(c, SpilledColumn) else extent * c.row_bytes
+            for c in columns
+        )
+        size += self.residency.nbytes(extent) if self.residency else 0
+        return self.index.nbytes + size + (self.changes.nbytes if self.changes else 0)
+
+    def read(self, slots: np.ndarray) -> torch.Tensor:
+        """A copy of the rows in float32 on the device, with zeros for negative slots."""
+        rows = self.columns["rows"]
+        gather = rows.gather_on_device if isinstance(rows, SpilledColumn) else rows.gather
+        return gather(slots).float()
+
+    def demand(self, slots: np.ndarray) -> Demand:
+        """What it takes to bring in the rows of a storage that spills."""
+        assert self.residency
+        return Demand(self.residency, spilled_among(self.columns.values()), slots)
 
     def row_widths(self) -> dict[str, int]:
         """The widths of the rows and of the optimizer's state, by name."""
@@ -91,6 +111,12 @@ class Storage:
 
     def move_to(self, device: torch.device) -> None:
         """Move the columns, a piece at a time. The index and the policies stay on the host."""
+        if self.residency:
+            self.residency.trim(spilled := spilled_among(self.columns.values()), 0)
+            for own in spilled:
+                own.resident = ColumnSpec("", own.width, own.dtype).empty(device)
+            self.device = device
+            return
         moved = {name: self.specs[name].empty(device) for name in self.row_widths()}
         for name, column in moved.items():
             column.reserve(self.index.extent)
@@ -177,7 +203,11 @@ class Storage:
             )
 
     def _empty(self, spec: ColumnSpec) -> AnyColumn:
-        column = spec.empty(self.device)
+        column: AnyColumn
+        if self.residency and spec.first is not First.POLICY:
+            column = SpilledColumn(spec, self.device, self.residency)
+        else:
+            column = spec.empty(self.device)
         column.reserve(self.index.extent)
         return column
 
@@ -288,9 +318,9 @@ def _start_clean(additions: Sequence[tuple[Storage, np.ndarray]]) -> None:
             storage.changes.stamp(added)
         if not storage.index.has_freed:
             continue  # memory that was never written is zero
-        for column in map(storage.columns.get, storage.state_names):
+        for column in map(storage.columns.__getitem__, storage.state_names):
             if isinstance(column, Column):
                 jobs.append(column.clear_job(added))
-            elif isinstance(column, DeviceColumn):
+            else:
                 column.clear(added)
     row_kernels.clear.launch(jobs)

@@ -22,10 +22,12 @@ from torch import Tensor
 from keyrow.errors import FormatError, InvalidValueError
 from keyrow.storage.columns import AnyColumn
 from keyrow.storage.eviction import Eviction
+from keyrow.storage.precision import STORED_DTYPES, name_of
 from keyrow.storage.storage import Storage
 from keyrow.tables.state import TableState
 
-VERSION = 1
+# Only half rows need version 2, so release 0.1 reads all others.
+VERSION = 2
 
 WAITING = "waiting."
 SIDES = ("free", "removed", *(WAITING + name for name in ("free", "ids", "uses")))
@@ -44,8 +46,17 @@ def without_tables() -> Iterator[None]:
         left_out.reset(token)
 
 
+def version_of(table: TableState) -> int:
+    return VERSION if table.stored else 1
+
+
+def stored_dtype_of(header: Mapping[str, Any]) -> torch.dtype:
+    return STORED_DTYPES[header.get("stored_dtype", "float32")]
+
+
 def header_of(table: TableState) -> dict[str, Any]:
-    header = {"version": VERSION, "dim": table.dim, "seed": table.seed}
+    header: dict[str, Any] = {"version": version_of(table), "dim": table.dim, "seed": table.seed}
+    header |= {"stored_dtype": name_of(table.stored_dtype)} if table.stored else {}
     waiting = table.admission and _describe(table.admission.room)
     return {**header, **_describe(table.storage), "waiting": waiting}
 
@@ -122,10 +133,10 @@ class Restoration:
             )
         if storage.changes:
             saved, removed = header["changes"], sides["removed"].numpy(force=True)
-            storage.changes.period, storage.changes.versions = (
-                saved["period"],
-                {**saved["versions"]},
-            )
+            # Rounding changes every row, so no delta can follow what was exported or published.
+            is_rounded = self._table.stored_dtype not in (torch.float32, stored_dtype_of(header))
+            storage.changes.period = saved["period"]
+            storage.changes.versions = {} if is_rounded else dict(saved["versions"])
             for period, count in saved["removals"]:
                 storage.changes.log_removal(removed[:count].copy(), len(storage), period)
                 removed = removed[count:]

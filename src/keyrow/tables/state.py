@@ -11,8 +11,11 @@ from torch import Tensor, nn
 
 from keyrow.devices import send
 from keyrow.errors import InvalidValueError, UsageError
+from keyrow.kernels.cpu.records import AS_OUTPUT, STORED_AS
 from keyrow.storage.admission import Admission
 from keyrow.storage.columns import ColumnSpec, First
+from keyrow.storage.precision import name_of
+from keyrow.storage.spill import Spill
 from keyrow.storage.storage import Storage
 from keyrow.tables import claims
 from keyrow.tables.distribution import Distribution
@@ -43,7 +46,11 @@ class TableState:
         limits: Mapping[str, Any],
         waiting: tuple[int, int] | None,
         parameters: Mapping[str, Any],
+        stored_dtype: torch.dtype = torch.float32,
+        spill: Spill | None = None,
     ) -> None:
+        self.stored_dtype, self.spill = stored_dtype, spill
+        self.stored = STORED_AS.get(stored_dtype, AS_OUTPUT)
         self.dim, self.initial, self.seed, self.limits = dim, initial, seed, limits
         self.waiting, self.parameters, self.device = waiting, parameters, parameters[ANCHOR].device
         self.storage, self.admission = self.new_storage({}), self.new_admission()
@@ -78,7 +85,7 @@ class TableState:
         return f"Table({self.describe()})"
 
     def describe(self) -> str:
-        limits, settings = self.limits, {"rows": len(self.storage)}
+        limits, settings = self.limits, dict[str, Any](rows=len(self.storage))
         if limits["capacity"]:
             settings |= {"capacity": limits["capacity"], "evict": limits["evict"]}
         if limits["ttl_steps"]:
@@ -87,12 +94,18 @@ class TableState:
             settings["admit_after"] = self.waiting[0]
         if self.initial.fall_back:
             settings["fall_back"] = True
+        if self.stored:
+            settings["stored_dtype"] = name_of(self.stored_dtype)
+        if self.spill:
+            settings["spill"] = self.spill
         return ", ".join([str(self.dim), *(f"{k}={v!r}" for k, v in settings.items())])
 
     def settings(self) -> dict[str, Any]:
         """What must be the same on all ranks that share the table."""
         return {
             "dim": self.dim,
+            "stored_dtype": self.stored_dtype,
+            "spill": self.spill and type(self.spill).__name__,
             **self.limits,
             "admit_after": self.waiting[0] if self.waiting else 1,
             "init": (self.initial.scale, self.initial.kind),
@@ -105,12 +118,17 @@ class TableState:
 
     def stats(self) -> dict[str, int]:
         storage, room = self.storage, self.admission and self.admission.room
-        return {
+        counts = {
             "rows": len(storage),
             "bytes": storage.nbytes + (room.nbytes if room else 0),
             "waiting": len(room) if room else 0,
             **{name: getattr(storage, name) for name in Storage.COUNTERS},
         }
+        if not (residency := storage.residency):
+            return counts
+        with claims.reading([self]):
+            resident = residency.count_resident(storage.index.free_slots())
+        return counts | {"resident": resident, "hits": residency.hits, "misses": residency.misses}
 
     def ids(self) -> np.ndarray:
         with claims.reading([self]):
@@ -120,7 +138,7 @@ class TableState:
         """A copy of the rows, and the mask of the found. Nothing falls back."""
         with claims.reading([self]):
             slots = self.storage.index.find(ids)
-            return self.storage.columns["rows"].gather(slots), slots >= 0
+            return self.storage.read(slots), slots >= 0
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         rows, found = self.read_own(ids.numpy())
@@ -163,8 +181,8 @@ class TableState:
     def new_storage(self, widths: Mapping[str, int]) -> Storage:
         """An empty storage for this table, with the optimizer's columns among `widths`."""
         state = [ColumnSpec(name, width) for name, width in widths.items() if name != "rows"]
-        rows = ColumnSpec("rows", self.dim, first=First.DRAWN)
-        return Storage([rows, *state], self.device, **self.limits)
+        rows = ColumnSpec("rows", self.dim, self.stored_dtype, First.DRAWN)
+        return Storage([rows, *state], self.device, spill=self.spill, **self.limits)
 
     def new_admission(self) -> Admission | None:
         return Admission(*self.waiting) if self.waiting else None

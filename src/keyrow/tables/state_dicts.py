@@ -15,7 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from keyrow.disk.tensorfile import bytes_of
 from keyrow.errors import FormatError, InvalidValueError
+from keyrow.kernels.cpu.xxh64 import Checksum
 from keyrow.storage.columns import AnyColumn
 from keyrow.tables import claims, snapshot
 from keyrow.tables.resharding import dealt_anew
@@ -33,12 +35,12 @@ def entries_of(table: TableState) -> dict[str, Tensor]:
     """A copy of all that this process holds of a table."""
     with claims.freezing([table]):
         place = {"shard": _place_of(table)} if table.distribution.is_sharded else {}
-        text = json.dumps(snapshot.header_of(table) | place).encode()
-        entries = {
-            HEADER: torch.from_numpy(np.frombuffer(text, np.uint8).copy()),
-            **snapshot.gather_fields(table.storage),
-            **snapshot.sides_of(table),
-        }
+        header: dict[str, Any] = snapshot.header_of(table) | place
+        entries = snapshot.gather_fields(table.storage) | snapshot.sides_of(table)
+    if header["changes"] and header["changes"]["versions"]:
+        header["changes"]["checksum"] = _checksum_of_rows(entries)
+    text = json.dumps(header).encode()
+    entries = {HEADER: torch.from_numpy(np.frombuffer(text, np.uint8).copy()), **entries}
     if not place:
         return entries
     warnings.warn(
@@ -85,6 +87,9 @@ class _Part:
             k.removeprefix(prefix): v for k, v in entries.items() if k.startswith(prefix)
         }
         self.header: dict[str, Any] = json.loads(self.tensors[HEADER].numpy(force=True).tobytes())
+        changes = self.header["changes"] or {}
+        if "checksum" in changes and changes["checksum"] != _checksum_of_rows(self.tensors):
+            changes["versions"] = {}  # the rows were edited, which no delta would know
         self.sides = {k: v.cpu() for k, v in self.tensors.items() if k in snapshot.SIDES}
         self.slots = np.zeros(len(self.tensors["ids"]), np.int32)
 
@@ -100,6 +105,13 @@ class _Part:
     def fill(self, field: str, column: AnyColumn, slots: np.ndarray) -> None:
         if snapshot.has_field(self.header, field):
             snapshot.scatter_field(field, self.tensors[field], column, slots)
+
+
+def _checksum_of_rows(entries: Mapping[str, Tensor]) -> str:
+    checksum = Checksum()
+    for name in "ids", "rows":
+        checksum.update(bytes_of(entries[name]))
+    return checksum.hexdigest()
 
 
 def _place_of(table: TableState) -> tuple[int, int]:

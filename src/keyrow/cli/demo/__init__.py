@@ -21,6 +21,12 @@ class Loss(StrEnum):
     LISTWISE = "listwise"
 
 
+class StoredDtype(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
 def demo(
     folder: Annotated[
         Path | None,
@@ -39,11 +45,16 @@ def demo(
     export: Annotated[
         Path | None, typer.Option(help="Export the model here, and recommend from that copy.")
     ] = None,
+    stored_dtype: Annotated[
+        StoredDtype, typer.Option(help="How the tables store their rows.")
+    ] = StoredDtype.FLOAT32,
 ) -> None:
     """Train a recommender on real ratings, and report how well it ranks. Also under torchrun."""
     from keyrow.cli.demo.training import Settings, run
 
-    if report := run(Settings(folder, loss, epochs, checkpoint, store, device, export)):
+    if report := run(
+        Settings(folder, loss, epochs, checkpoint, store, device, export, stored_dtype)
+    ):
         report["credit"] = CREDIT
         print(json.dumps(report, indent=2) if as_json else _in_words(report))
 

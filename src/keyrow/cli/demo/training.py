@@ -32,17 +32,20 @@ class Settings(NamedTuple):
     store: str | None
     device: str
     export: Path | None
+    stored_dtype: str
 
 
 class Recommender(nn.Module):
     """Gives two logits, for "not liked" and "liked"."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, stored_dtype: str = "float32") -> None:
         super().__init__()
         pools: dict[str, Pool] = {"userId": "sum", "movieId": "sum", "genres": "mean"}
         self.embeddings = kr.Embeddings(
             {
-                name: kr.Feature(kr.Table(_DIM, device=device), pool=pool)
+                name: kr.Feature(
+                    kr.Table(_DIM, device=device, stored_dtype=stored_dtype), pool=pool
+                )
                 for name, pool in pools.items()
             }
         )
@@ -61,7 +64,7 @@ def run(settings: Settings) -> dict[str, Any] | None:
             with durable.storage_errors("write", folder := durable.local_path(settings.export)):
                 durable.make_folder(folder)
         torch.manual_seed(0)
-        model = kr.shard(Recommender(settings.device))
+        model = kr.shard(Recommender(settings.device, settings.stored_dtype))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="keyrow-demo-")))
         data = movielens.prepare(settings.folder, scratch)
         content: Any = data.content

@@ -95,7 +95,7 @@ def load(
 
 
 def _goes_to_folder(table: TableState) -> bool:
-    return table.distribution.is_sharded
+    return table.distribution.is_sharded or table.spill is not None
 
 
 def _tables_by_prefix(model: nn.Module) -> dict[str, TableState]:

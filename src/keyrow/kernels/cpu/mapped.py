@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from keyrow.kernels.cpu.compiler import Kernel, inline, kernel
+from keyrow.kernels.cpu.halves import widen
 from keyrow.kernels.cpu.pointers import (
     CACHE_LINE,
     Bytes,
@@ -18,7 +19,7 @@ from keyrow.kernels.cpu.pointers import (
 )
 from keyrow.kernels.cpu.records import READ_AS, pooling_at
 from keyrow.kernels.cpu.rows import place_of
-from keyrow.kernels.cpu.simd import Span, load, span_at, store, store_past_caches, widen
+from keyrow.kernels.cpu.simd import Span, load, span_at, store, store_past_caches
 
 _LANES = CACHE_LINE // 4
 # One core gets more from memory by following several rows at once, a strip of columns at a time.

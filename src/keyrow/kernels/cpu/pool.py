@@ -13,6 +13,7 @@ import numpy as np
 from keyrow.kernels.cpu.bags import MEAN, SQRTN, SUM, bounds, divisor_of
 from keyrow.kernels.cpu.compiler import Kernel, inline, kernel
 from keyrow.kernels.cpu.deltas import find_with_any_delta, find_without_delta
+from keyrow.kernels.cpu.halves import widen
 from keyrow.kernels.cpu.lookup import entries_of, keep_ids, piece_of
 from keyrow.kernels.cpu.pointers import (
     Floats,
@@ -36,7 +37,6 @@ from keyrow.kernels.cpu.simd import (
     store,
     tiled,
     total,
-    widen,
 )
 
 # rows, width, slots, the position of the last slot that may be read, weights

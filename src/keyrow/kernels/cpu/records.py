@@ -7,12 +7,14 @@ Whatever is not a number is an address, 0 for none, whose memory the caller keep
 from typing import Any
 
 import numpy as np
+import torch
 from numba import from_dtype, types
 from numba.extending import intrinsic
 
 # How rows are stored: as the output's floats, in half precision, or as int8 with a scale a row.
 AS_OUTPUT, FLOAT16, INT8, BFLOAT16 = range(4)
-# The integers as which kernels read them. `simd.widen` knows the same.
+STORED_AS = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16, torch.int8: INT8}
+# The integers as which kernels read them. `halves.widen` knows the same.
 READ_AS = {FLOAT16: np.uint16, BFLOAT16: np.int16, INT8: np.int8}
 # A bit beside those, for rows that a delta may override.
 WITH_DELTA = 4
@@ -53,6 +55,9 @@ UPDATE = np.dtype(
         "rows width extent first_state second_state third_state scalars settings",
         # Each updated slot gets `stamp` in the host column `stamps`.
         "stamps stamp",
+        # Rows that are `stored` as halves are rounded by bits of the `seed`, the table's `step`
+        # and the host column `ids`. A spilled table's lie at `frames[slot] - 1`, a host column too.
+        "stored seed step ids frames",
         # The CPU engine's plan: the update's gradients, its parts, and its terms.
         "first_gradient gradient_count entries parts terms term_count packs",
     ),

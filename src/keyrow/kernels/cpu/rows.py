@@ -81,6 +81,19 @@ def scatter(start: int, stop: int, rows: Bytes, width: int, slots: Int32s, value
 
 
 @kernel
+def copy(
+    start: int, stop: int, width: int, source: Bytes, origins: Int32s, target: Bytes, places: Int32s
+) -> None:
+    """`target[places[i]] = source[origins[i]]`, skipping negative places."""
+    for i in range(start, stop):
+        ahead = min(i + _LOOKAHEAD, stop - 1)
+        prefetch_row(advance(source, origins[ahead] * width), width)
+        prefetch_row(advance(target, places[ahead] * width), width)
+        if places[i] >= 0:
+            _copy(width, advance(source, origins[i] * width), advance(target, places[i] * width))
+
+
+@kernel
 def clear(start: int, stop: int, rows: Bytes, width: int, slots: Int32s) -> None:
     """`rows[slots[i]] = 0`."""
     for i in range(start, stop):

@@ -93,7 +93,7 @@ def _vector_address(context: Any, builder: Any, vector: Vector, pointer: Any, co
     return builder.bitcast(first, context.get_value_type(vector).as_pointer())
 
 
-def _splat(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
+def splat(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
     """A value as a vector; a scalar goes to every lane."""
     if isinstance(kind, Vector):
         return value
@@ -124,7 +124,7 @@ def store(_: Any, row: Any, span: Any, value: Any) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         address = _vector_address(context, builder, vector, args[0], args[1])
-        builder.store(_splat(context, builder, args[2], value, vector), address, align=1)
+        builder.store(splat(context, builder, args[2], value, vector), address, align=1)
 
     return types.void(row, span, value), emit
 
@@ -150,33 +150,7 @@ def store_past_caches(_: Any, row: Any, span: Any, vector: Any) -> Any:
 def filled(_: Any, row: Any, span: Any, value: Any) -> Any:
     """A vector like `load(row, span)` with `value` in every lane. The row is not read."""
     vector = Vector(row.dtype, span.lanes)
-    return vector(row, span, value), lambda c, b, _, args: _splat(c, b, args[2], value, vector)
-
-
-@intrinsic
-def widen(_: Any, stored: Any, scale: Any) -> Any:
-    """float32 from int8 times `scale`, or from the bits of float16 (uint16) or bfloat16 (int16).
-
-    Floats stay as they are.
-    """
-    is_float = isinstance(stored.dtype, types.Float)
-    result = stored if is_float else Vector(types.float32, stored.lanes)
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        floats = context.get_value_type(result)
-        if stored.dtype == types.uint16:
-            halves = builder.bitcast(args[0], ir.VectorType(ir.HalfType(), stored.lanes))
-            return builder.fpext(halves, floats)
-        if stored.dtype == types.int16:
-            words = ir.VectorType(I32, stored.lanes)
-            shifted = builder.shl(builder.zext(args[0], words), words([16] * stored.lanes))
-            return builder.bitcast(shifted, floats)
-        if stored.dtype == types.int8:
-            scales = _splat(context, builder, args[1], types.float32, result)
-            return builder.fmul(builder.sitofp(args[0], floats), scales)
-        return args[0]
-
-    return result(stored, types.float32), emit
+    return vector(row, span, value), lambda c, b, _, args: splat(c, b, args[2], value, vector)
 
 
 def _prefetcher(straddling: bool) -> Any:
@@ -207,7 +181,7 @@ def _lanewise(emit_operation: Callable[..., Any], arity: int) -> Any:
 
         def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
             pairs = zip(args, kinds, strict=True)
-            operands = [_splat(context, builder, arg, kind, vector) for arg, kind in pairs]
+            operands = [splat(context, builder, arg, kind, vector) for arg, kind in pairs]
             return emit_operation(builder, vector, *operands)
 
         return vector(*kinds), emit
@@ -295,7 +269,7 @@ def equal_lanes(_: Any, vector: Any, value: Any) -> Any:
     """A bit for each lane of an integer vector, set where it equals `value`."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        equal = builder.icmp_signed("==", args[0], _splat(context, builder, args[1], value, vector))
+        equal = builder.icmp_signed("==", args[0], splat(context, builder, args[1], value, vector))
         return builder.zext(builder.bitcast(equal, ir.IntType(vector.lanes)), I64)
 
     return types.int64(vector, value), emit
@@ -311,7 +285,7 @@ def _define_operator(operation: Callable[..., Any], instruction: str) -> None:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pairs = zip(args, signature.args, strict=True)
-        operands = [_splat(context, builder, *pair, signature.return_type) for pair in pairs]
+        operands = [splat(context, builder, *pair, signature.return_type) for pair in pairs]
         return getattr(builder, instruction)(*operands)
 
     for kinds in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from keyrow.kernels.cpu import bags
+from keyrow.kernels.gpu.halves import load_rows
 
 # `MATRIX` is the pooled result or its gradient, and `EXTRA` is for each kernel's own use.
 ROWS, WIDTH, SLOTS, COUNT, OFFSETS, LENGTH, WEIGHTS, MODE, MATRIX, STRIDE, EXTRA = map(
@@ -49,10 +50,14 @@ def entries_at(
 
 
 @triton.jit
-def rows_at(job: tl.tensor, slot: tl.tensor, column: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def rows_at(
+    job: tl.tensor, slot: tl.tensor, column: tl.tensor, DTYPE: tl.constexpr, STORED: tl.constexpr
+) -> tl.tensor:
     width = tl.load(job + WIDTH)
     found = (slot >= 0)[:, None] & (column < width)[None, :]
-    return tl.load(pointer(job + ROWS, DTYPE) + slot[:, None] * width + column[None, :], found, 0.0)
+    return load_rows(
+        tl.load(job + ROWS), slot[:, None] * width + column[None, :], found, DTYPE, STORED
+    )
 
 
 @triton.jit

@@ -5,20 +5,13 @@ import triton.language as tl
 
 from keyrow.kernels.cpu.initial import QUANTILE_BITS
 from keyrow.kernels.gpu.bags import pointer
+from keyrow.kernels.gpu.hashing import splitmix64
 
 # `SCALE` holds the bits of a float64.
 ROWS, WIDTH, COUNT, SLOTS, IDS, SEED, SCALE, QUANTILES = map(tl.constexpr, range(8))
 WORDS = tl.constexpr(8)
 
 _RANK_SHIFT = tl.constexpr(64 - QUANTILE_BITS)
-
-
-@triton.jit
-def _splitmix64(value: tl.tensor) -> tl.tensor:
-    mixed = value.to(tl.uint64) + tl.full((), 0x9E3779B97F4A7C15, tl.uint64)
-    mixed = (mixed ^ (mixed >> 30)) * tl.full((), 0xBF58476D1CE4E5B9, tl.uint64)
-    mixed = (mixed ^ (mixed >> 27)) * tl.full((), 0x94D049BB133111EB, tl.uint64)
-    return mixed ^ (mixed >> 31)
 
 
 @triton.jit
@@ -29,7 +22,7 @@ def initialise(jobs: tl.tensor, NEW_ROWS: tl.constexpr, COLUMNS: tl.constexpr) -
     exists, width = number < tl.load(job + COUNT), tl.load(job + WIDTH)
     slot = tl.load(pointer(job + SLOTS, tl.int32) + number, exists, 0).to(tl.int64)
     key = tl.load(pointer(job + IDS, tl.int64) + number, exists, 0).to(tl.uint64)
-    bits = _splitmix64(_splitmix64(key ^ _splitmix64(tl.load(job + SEED))) + column.to(tl.uint64))
+    bits = splitmix64(splitmix64(key ^ splitmix64(tl.load(job + SEED))) + column.to(tl.uint64))
     factor = tl.load(job + SCALE).to(tl.float64, bitcast=True).to(tl.float32)
     if tl.load(job + QUANTILES) != 0:
         values = (

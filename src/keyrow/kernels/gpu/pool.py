@@ -40,6 +40,7 @@ def _maximum(
     length: tl.tensor,
     column: tl.tensor,
     DTYPE: tl.constexpr,
+    STORED: tl.constexpr,
     BAGS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tuple:
@@ -48,7 +49,7 @@ def _maximum(
     step, longest = tl.zeros((), tl.int64), tl.max(length)
     while step < longest:
         slot, weight = entries_at(job, first + step, step < length, DTYPE)
-        row = rows_at(job, slot, column, DTYPE) * weight[:, None]
+        row = rows_at(job, slot, column, DTYPE, STORED) * weight[:, None]
         beats = (step == 0) | (row > best) | ((row != row) & (best == best))
         beats &= (step < length)[:, None]
         best, winner = tl.where(beats, row, best), tl.where(beats, step, winner)
@@ -61,6 +62,7 @@ def pool(
     jobs: tl.tensor,
     MAXIMUM: tl.constexpr,
     DTYPE: tl.constexpr,
+    STORED: tl.constexpr,
     BAGS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -69,14 +71,14 @@ def pool(
     bag, exists, first, length = own_bags(job, BAGS)
     column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     if MAXIMUM:
-        result = _maximum(job, first, length, column, DTYPE, BAGS, COLUMNS)[0]
+        result = _maximum(job, first, length, column, DTYPE, STORED, BAGS, COLUMNS)[0]
     else:
         result = tl.zeros((BAGS, COLUMNS), DTYPE)
         step, longest = tl.zeros((), tl.int64), tl.max(length)
         while step < longest:
             for ahead in tl.static_range(4):  # unrolled, so that several loads are in flight
                 slot, weight = entries_at(job, first + step + ahead, step + ahead < length, DTYPE)
-                result += rows_at(job, slot, column, DTYPE) * weight[:, None]
+                result += rows_at(job, slot, column, DTYPE, STORED) * weight[:, None]
             step += 4
         factor = factors_of(job, first, length, DTYPE)[:, None]
         result = tl.where(factor != 0, result * factor, 0.0)
@@ -86,13 +88,17 @@ def pool(
 
 @triton.jit
 def max_gradient(
-    jobs: tl.tensor, DTYPE: tl.constexpr, BAGS: tl.constexpr, COLUMNS: tl.constexpr
+    jobs: tl.tensor,
+    DTYPE: tl.constexpr,
+    STORED: tl.constexpr,
+    BAGS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     """`EXTRA` is a row of zeros for each entry; a first maximum gets its bag's gradient."""
     job = jobs + tl.program_id(1) * WORDS
     bag, exists, first, length = own_bags(job, BAGS)
     column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    entry = first[:, None] + _maximum(job, first, length, column, DTYPE, BAGS, COLUMNS)[1]
+    entry = first[:, None] + _maximum(job, first, length, column, DTYPE, STORED, BAGS, COLUMNS)[1]
     places, real = _block(job, bag, exists & (length > 0), column, DTYPE)
     out = pointer(job + EXTRA, DTYPE) + entry * tl.load(job + WIDTH) + column[None, :]
     tl.store(out, tl.load(places, real), real)
@@ -105,6 +111,7 @@ def _dots(
     exists: tl.tensor,
     slot: tl.tensor,
     DTYPE: tl.constexpr,
+    STORED: tl.constexpr,
     BAGS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
@@ -112,14 +119,18 @@ def _dots(
     while start < tl.load(job + WIDTH):
         column = start + tl.arange(0, COLUMNS)
         places, real = _block(job, bag, exists & (slot >= 0), column, DTYPE)
-        dots += tl.sum(rows_at(job, slot, column, DTYPE) * tl.load(places, real, 0.0), 1)
+        dots += tl.sum(rows_at(job, slot, column, DTYPE, STORED) * tl.load(places, real, 0.0), 1)
         start += COLUMNS
     return dots
 
 
 @triton.jit
 def weight_gradient(
-    jobs: tl.tensor, DTYPE: tl.constexpr, BAGS: tl.constexpr, COLUMNS: tl.constexpr
+    jobs: tl.tensor,
+    DTYPE: tl.constexpr,
+    STORED: tl.constexpr,
+    BAGS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     """`EXTRA` gets each weight's gradient, in every mode but the maximum."""
     job = jobs + tl.program_id(1) * WORDS
@@ -129,14 +140,16 @@ def weight_gradient(
     step = tl.zeros((), tl.int64)
     while (step < longest) & (mode != SUM) & (mode != MEAN):  # the divisor depends on the weights
         slot, weight = entries_at(job, first + step, step < length, DTYPE)
-        along_result += _dots(job, bag, exists, slot, DTYPE, BAGS, COLUMNS) * weight * factor
+        along_result += (
+            _dots(job, bag, exists, slot, DTYPE, STORED, BAGS, COLUMNS) * weight * factor
+        )
         step += 1
     step = tl.zeros((), tl.int64)
     while step < longest:
         slot, weight = entries_at(job, first + step, step < length, DTYPE)
         slope = tl.where(mode == SQRTN, weight * factor, 1.0)
         result = (
-            _dots(job, bag, exists, slot, DTYPE, BAGS, COLUMNS) - along_result * slope
+            _dots(job, bag, exists, slot, DTYPE, STORED, BAGS, COLUMNS) - along_result * slope
         ) * factor
         tl.store(pointer(job + EXTRA, DTYPE) + first + step, result, step < length)
         step += 1

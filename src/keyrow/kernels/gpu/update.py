@@ -4,13 +4,14 @@ import triton
 import triton.language as tl
 
 from keyrow.kernels.gpu.bags import only_if, pointer
+from keyrow.kernels.gpu.halves import AS_OUTPUT, load_rows, noise_for, rounded
 from keyrow.kernels.gpu.transpose import NO_SLOT, sum_runs
 
 # A job is one update: its range of the sorted items, and its columns.
-START, STOP, WIDTH, ROWS, FIRST, SECOND, THIRD, SCALARS, SETTINGS, RESULTS = map(
-    tl.constexpr, range(10)
-)
-WORDS = tl.constexpr(10)
+START, STOP, WIDTH, ROWS, FIRST, SECOND, THIRD, SCALARS = map(tl.constexpr, range(8))
+# `EXTRAS` has two words for each item, before the sort: the place of its row, and its id.
+SEED, STEP, SETTINGS, RESULTS, EXTRAS = map(tl.constexpr, range(8, 13))
+WORDS = tl.constexpr(13)
 
 
 @triton.jit
@@ -109,8 +110,11 @@ def update(
     factors: tl.tensor,
     pyramid: tl.tensor,
     stride: tl.tensor,
+    order: tl.tensor,
     RULE: tl.constexpr,
     DTYPE: tl.constexpr,
+    STORED: tl.constexpr,
+    HAS_EXTRAS: tl.constexpr,
     RUNS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -121,6 +125,9 @@ def update(
     key = tl.load(keys + position, exists, NO_SLOT)
     slot, width = key & NO_SLOT, tl.load(job + WIDTH)
     heads = (slot != NO_SLOT) & (key != tl.load(keys + position - 1, exists & (position > 0), -1))
+    if HAS_EXTRAS:
+        extras = pointer(job + EXTRAS, tl.int64) + 2 * tl.load(order + position, heads, 0)
+        slot, ids = tl.load(extras, heads, 0), tl.load(extras + 1, heads, 0)
     rows, scalars = pointer(job + ROWS, DTYPE), pointer(job + SCALARS, DTYPE) + slot
     has_scalar = only_if(tl.load(job + SCALARS) != 0, heads)
     scalar, norm = tl.load(scalars, has_scalar, 1.0), tl.zeros((), tl.float64)
@@ -142,7 +149,7 @@ def update(
                 tl.store(rows + at, step, real)
             else:
                 row, decay = (
-                    tl.load(rows + at, real, 0.0),
+                    load_rows(tl.load(job + ROWS), at, real, DTYPE, STORED),
                     tl.load(pointer(job + SETTINGS, tl.float32) + 1),
                 )
                 step = tl.where(decay != 0, step + decay * row, step)
@@ -155,7 +162,13 @@ def update(
                 else:
                     scalar += tl.where(lap == 0, tl.sum(step * step, 1) / width.to(DTYPE), 0.0)
                     row = _scaled_down(job, step, row, scalar[:, None])
-                tl.store(rows + at, row, only_if(lap == laps - 1, real))
+                is_final = only_if(lap == laps - 1, real)
+                if STORED == AS_OUTPUT:
+                    tl.store(rows + at, row, is_final)
+                else:
+                    noise = noise_for(tl.load(job + SEED), tl.load(job + STEP), ids, column)
+                    halves = pointer(job + ROWS, tl.uint16)
+                    tl.store(halves + at, rounded(row, noise, STORED), is_final)
             start += COLUMNS
         lap += 1
     if RULE == "norm":
