@@ -59,7 +59,7 @@ bench-%: .venv-bench/ready
 	$(BIN)/python $(PINNED) --editable '.[demo,dev,gpu,redis]'
 	touch $@
 
-.venv-bench/ready: PACKAGES := --editable '.[redis]'
+.venv-bench/ready: PACKAGES := --editable '.[redis]' lmdb rocksdict
 .venv-torchrec/ready: PACKAGES := --editable . pytest hypothesis
 # TorchRec's own requirements name FBGEMM's CUDA build, so the others are listed here.
 .venv-bench/ready .venv-torchrec/ready: pyproject.toml constraints.txt

@@ -6,7 +6,10 @@ from benchmarks.harness import memory_bytes
 
 
 class PeakMemory:
-    """After the `with` block, `added` is the peak over the start, and `transient` over the end."""
+    """After the `with` block, `added` is the peak over the start, and `transient` over the end.
+
+    `total` is the peak itself.
+    """
 
     def __enter__(self) -> "PeakMemory":
         self._start = self._peak = memory_bytes()
@@ -20,7 +23,7 @@ class PeakMemory:
         self._sampler.join()
         end = memory_bytes()
         peak = max(self._peak, end)
-        self.added, self.transient = peak - self._start, peak - end
+        self.total, self.added, self.transient = peak, peak - self._start, peak - end
 
     def _sample(self) -> None:
         while not self._done.wait(0.002):

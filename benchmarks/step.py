@@ -27,17 +27,18 @@ SECTIONS = {
 
 
 class Fbgemm:
-    def __init__(self, shape: Shape):
+    def __init__(self, shape: Shape, **options):
         self.model = SplitTableBatchedEmbeddingBagsCodegen(
             [(shape.rows, shape.width, EmbeddingLocation.HOST, ComputeDevice.CPU)] * shape.tables,
             optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
             learning_rate=workloads.LR,
             eps=1e-8,
             stochastic_rounding=False,
+            **options,
         )
         for numbers, rows in workloads.first_rows(shape):
             for weight in self.model.split_embedding_weights():
-                weight[numbers] = rows
+                weight[numbers] = rows.to(weight.dtype)
         self.shape = shape
 
     def prepare(self, numbers: torch.Tensor) -> None:

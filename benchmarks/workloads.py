@@ -129,7 +129,7 @@ class EmbeddingBags:
         return out
 
 
-def check_same(ours, *others) -> None:
+def check_same(ours, *others, tolerance: float = 1e-2) -> None:
     """Three steps on one batch: the later outputs show that the updates agree too.
 
     Adagrad's first step is the sign of a sum, which rounding decides for a few numbers.
@@ -137,7 +137,7 @@ def check_same(ours, *others) -> None:
     for _ in range(3):
         own = ours(0).detach()
         for theirs in others:
-            wrong = ~torch.isclose(own, theirs(0).detach(), rtol=1e-3, atol=1e-2)
+            wrong = ~torch.isclose(own, theirs(0).detach(), rtol=1e-3, atol=tolerance)
             assert wrong.float().mean() < 1e-3, "the two sides differ"
 
 
