@@ -166,13 +166,36 @@ def test_tensors_that_autograd_has_made_are_copied(tmp_path, change):
     torch.testing.assert_close(kr.freeze(model)(IDS), model(IDS))
 
 
+class Viewing(Small):
+    def __init__(self, keep):
+        super().__init__()
+        keep(self, self.head.weight)
+
+    def forward(self, ids):
+        return super().forward(ids) @ self.view[0]
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda m, weight: setattr(m, "view", [weight.T]),
+        lambda m, weight: setattr(m, "view", weight.detach()[1:]),
+        lambda m, weight: setattr(m, "view", {0: weight.data}),
+        lambda m, weight: m.register_buffer("view", weight.detach(), persistent=False),
+    ],
+)
+def test_a_kept_view_follows_its_weight(tmp_path, keep):
+    model = assert_served_alike(tmp_path, lambda: Viewing(keep))
+    frozen, expected = kr.freeze(model), model(IDS).detach()
+    model.head.weight.data.zero_()
+    torch.testing.assert_close(frozen(IDS), expected)
+
+
 def test_what_cannot_be_copied_is_named(tmp_path):
     kr.export(tmp_path, model := Small())
     model.head.locks = [threading.Lock()]
     with pytest.raises(InvalidTypeError, match=r"cannot copy head\.locks: .*lock.*__getstate__"):
         kr.Served(tmp_path, model)
-    with pytest.raises(InvalidTypeError, match="cannot copy view"):
-        kr.Served(tmp_path, changed(lambda m: setattr(m, "view", m.head.weight.T)))
 
 
 def test_weights_that_differ_are_not_loaded_into_tied_ones(tmp_path):

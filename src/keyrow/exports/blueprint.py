@@ -20,6 +20,7 @@ from keyrow.exports.manifest import Manifest, path_of
 from keyrow.exports.pacing import Pause, PausingMemo
 from keyrow.exports.references import refuse_leads_to
 from keyrow.exports.served_table import ServedTable
+from keyrow.exports.stand_ins import copies_of, viewed_weights
 from keyrow.sources.mapped_reader import MappedRows
 from keyrow.sources.source import fall_back_of
 from keyrow.tables.state import state_of, tables_in
@@ -47,6 +48,7 @@ class Blueprint:
         vacancies = {table: _Vacancy(table) for table in tables_in([model]).values()}
         self._model = private_copy(model, vacancies.items())
         self._job, self._shared = _ServingJob(self._model, (), None), shared_parts(self._model)
+        self._viewed_weights = viewed_weights(self._model, self._shared)
         self._vacancies = {
             self._job.plain(name): part
             for name, part in self._model.named_modules()
@@ -82,6 +84,7 @@ class Blueprint:
             self._refuse_untied(state, matcher, pause)
             memo, tables = PausingMemo(pause), self._tables(manifest, names, rows, pause)
             memo.update(self._shared | {id(vacancy): table for vacancy, table in tables.items()})
+            memo.update(copies_of(self._viewed_weights, memo))
             job = _ServingJob(model := copy.deepcopy(self._model, memo), (), None)
             pause()
             dense.load_model(job, state)
