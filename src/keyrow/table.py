@@ -4,6 +4,7 @@ import os
 import pickle
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from multiprocessing.context import get_spawning_popen
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
@@ -15,7 +16,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from keyrow import torch_private
 from keyrow.arguments import flag, one_of, whole_number
 from keyrow.devices import device_named
-from keyrow.errors import InvalidTypeError, InvalidValueError, KeyrowError, UsageError
+from keyrow.errors import InvalidTypeError, InvalidValueError, KeyrowError, StorageError, UsageError
 from keyrow.ids import id_tensor
 from keyrow.lookups.table_call import TableCall
 from keyrow.ragged import Ragged
@@ -250,8 +251,7 @@ class Table(nn.Module):
         entries = state_dicts.entries_of(own)
         state |= {"_dim": own.dim, "_initial": own.initial, "_seed": own.seed}
         state |= {"_limits": own.limits, "_admission": own.waiting, "_sharing": own.sharing}
-        if own.stored or own.spill:  # release 0.1 opens the pickles of the others
-            state |= {"_stored_dtype": own.stored_dtype, "_spill": own.spill}
+        state |= {"_stored_dtype": own.stored_dtype, "_spill": own.spill}
         # A spawned process gets tensors through shared memory, which these would not outlive.
         return state | {"_storage": pickle.dumps(entries) if get_spawning_popen() else entries}
 
@@ -269,10 +269,13 @@ class Table(nn.Module):
         )
         super().__setstate__({name: state[name] for name in state if name not in own})
         dim, initial, seed, limits, waiting = map(state.__getitem__, names)
-        keeping = state.get("_stored_dtype", torch.float32), state.get("_spill")
-        self._table_state = TableState(
-            dim, initial, seed, limits, waiting, self._parameters, *keeping
-        )
+        stored = state.get("_stored_dtype", torch.float32)
+        make = partial(TableState, dim, initial, seed, limits, waiting, self._parameters, stored)
+        try:
+            self._table_state = make(state.get("_spill"))
+        except StorageError as error:  # a pickle must open on a machine that lacks the folder
+            warnings.warn(f"{error}. So this table keeps all its rows in memory.", stacklevel=2)
+            self._table_state = make(None)
         self._call = TableCall(self._table_state)
         entries, sharing = state["_storage"], state.get("_sharing")
         if isinstance(entries, bytes):  # its dense parameters are shared with the parent's

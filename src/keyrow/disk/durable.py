@@ -1,6 +1,7 @@
 """What it takes to replace a file so that no crash can leave half of it."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import time
@@ -31,7 +32,8 @@ def storage_errors(verb: str, path: Path) -> Iterator[None]:
     except OSError as error:
         if isinstance(error, KeyrowError):
             raise
-        failure = StorageError(f"cannot {verb} {path}: {error.strerror or error}")
+        advice = "; raise the limit with ulimit -n" * (error.errno == errno.EMFILE)
+        failure = StorageError(f"cannot {verb} {path}: {error.strerror or error}{advice}")
         failure.errno = error.errno
         raise failure from error
 

@@ -10,13 +10,14 @@ from typing import IO
 
 from keyrow.disk import durable
 
-_PREFIX, _LOCK = "keyrow-spill-", "lock"
+_PREFIX, _LOCK = "keyrow-spill-", "keyrow-spill.lock"
 
 
 class ScratchFolder:
     """A subfolder of `parent`, which a process takes when it first needs a file.
 
     It holds a lock on a file in there, by which others tell it from what a dead process has left.
+    The parent is never locked, since a checkpoint or an export in it may be.
     """
 
     def __init__(self, parent: Path) -> None:
@@ -25,9 +26,8 @@ class ScratchFolder:
         with durable.storage_errors("spill to", parent):
             durable.make_folder(parent)
             tempfile.TemporaryFile(dir=parent).close()
-            with durable.locked(parent, shared=False):
-                for folder in parent.glob(f"{_PREFIX}*"):
-                    _remove_if_abandoned(folder)
+            for folder in parent.glob(f"{_PREFIX}*"):
+                _remove_if_abandoned(folder)
 
     def new_file(self, owner: object) -> tuple[IO[bytes], Path]:
         """An empty file, which is removed with `owner` or with the subfolder."""
@@ -41,16 +41,17 @@ class ScratchFolder:
 
     def _take(self) -> Path:
         durable.make_folder(self.parent)
-        with durable.locked(self.parent, shared=False):  # until then, it would look abandoned
-            folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=self.parent))
-            lock = (folder / _LOCK).open("wb")
-            durable.lock(lock.fileno())
+        folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=self.parent))
+        lock = (folder / "new").open("wb")
         weakref.finalize(self, _remove, os.getpid(), lock, folder)
+        durable.lock(lock.fileno())
+        (folder / "new").rename(folder / _LOCK)  # only now, or it would look abandoned
         return folder
 
 
 def _remove_if_abandoned(folder: Path) -> None:
-    with suppress(OSError), (folder / _LOCK).open("ab") as lock:  # it may be another user's
+    """A folder without the lock's file is not keyrow's, and one may be another user's."""
+    with suppress(OSError), (folder / _LOCK).open("r+b") as lock:
         if durable.lock(lock.fileno(), wait=False):
             shutil.rmtree(folder)
 

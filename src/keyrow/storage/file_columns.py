@@ -67,13 +67,9 @@ class FileColumn(Column):
     def scatter(self, slots: np.ndarray, values: Tensor, *, distinct: bool = False) -> None:
         if self.prepare_write(slots):
             super().scatter(slots, values, distinct=distinct)
-            return
-        descriptor, path = self._checked_file()
-        rows = bytes_of(narrowed(values, self.dtype)).reshape(-1, self.row_bytes)
-        with storage_errors("spill rows to", path):
-            for slot, row in zip(slots.tolist(), map(bytes, rows), strict=True):
-                while slot >= 0 and row:
-                    row = row[os.pwrite(descriptor, row, (slot + 1) * self.row_bytes - len(row)) :]
+        else:  # writing what is there takes the room, so that a failure leaves the old rows
+            self._write_by_calls(slots, self.gather(slots))
+            self._write_by_calls(slots, narrowed(values, self.dtype))
 
     def read_ahead(self, slots: np.ndarray) -> bool:
         """Start to read these rows from the disk; false if they seem to be in memory already."""
@@ -82,6 +78,14 @@ class FileColumn(Column):
         self._checked_file()
         place = self.address, self.row_bytes, slots, mmap.PAGESIZE
         return bool(paging.read_ahead(len(slots), *place, grain=_ROWS_A_SAMPLE))
+
+    def _write_by_calls(self, slots: np.ndarray, values: Tensor) -> None:
+        descriptor, path = self._checked_file()
+        rows = bytes_of(values).reshape(-1, self.row_bytes)
+        with storage_errors("spill rows to", path):
+            for slot, row in zip(slots.tolist(), map(bytes, rows), strict=True):
+                while slot >= 0 and row:
+                    row = row[os.pwrite(descriptor, row, (slot + 1) * self.row_bytes - len(row)) :]
 
     @property
     def _size(self) -> int:
