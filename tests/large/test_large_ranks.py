@@ -1,11 +1,15 @@
 """Half rows and spill on two ranks."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import keyrow as kr
+from keyrow.errors import StorageError
 from tests import ranks
+from tests.faults import file_size_limit
 from tests.large.twins import Job, batch_of, prefetched
 from tests.reference import contents
 
@@ -32,6 +36,32 @@ def test_shards_spill_to_one_folder_and_load_on_one_rank(tmp_path, dtype):
     job = Job(spill=kr.Disk(tmp_path / "spill", resident=3), stored_dtype=dtype)
     kr.load(tmp_path / "spilled", job.model)
     assert contents(job.table) == first | second
+
+
+def trained_past_a_full_disk(folder):
+    def refused(call):
+        is_full = dist.get_rank() == 1
+        words = "^cannot spill more rows" if is_full else "^rank 1 failed: cannot spill more rows"
+        disk = file_size_limit(1) if is_full else nullcontext()
+        with disk, pytest.raises(StorageError, match=words):
+            call()
+
+    job, plain = Job("Adam", spill=kr.Disk(folder / "spill", resident=12)), Job("Adam")
+    kr.shard(plain.model), kr.shard(job.model)
+    first, second = batch_of(dist.get_rank()), batch_of(dist.get_rank(), 999, 99)
+    plain.train(first, second, first)  # which also makes the ranks' shared memory large enough
+    job.loss(first).backward()
+    refused(job.optimizer.step)
+    assert job.table.stats()["steps"] == 0
+    job.optimizer.step()
+    refused(lambda: job.loss(second))
+    kr.save(folder / "saved", job.model)
+    return contents(job.train(second, first).table), contents(plain.table)
+
+
+def test_a_disk_that_is_full_on_one_rank_stops_all_and_all_can_go_on(tmp_path):
+    for spilled, plain in ranks.run(2, trained_past_a_full_disk, tmp_path):
+        assert spilled == plain
 
 
 def misses_after_the_other_ranks_prefetch(folder):

@@ -1,8 +1,9 @@
 """The gradients that backward records in tables, and what a step and clipping do with them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from itertools import accumulate
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +23,9 @@ from keyrow.storage.swapping import STEP, bring_in_all
 from keyrow.tables import claims
 from keyrow.tables.state import ANCHOR, TableState
 from keyrow.torch_private import is_memory_shared, version_of
+
+if TYPE_CHECKING:
+    from keyrow.sharding.router import Router
 
 _STATE_FIELDS = "first_state", "second_state", "third_state", "scalars"
 
@@ -70,8 +74,11 @@ class Rule(NamedTuple):
     sign: float
 
 
-def step(name: str, rules: Sequence[Rule]) -> None:
-    """Apply the rule `name` of `kernels.cpu.rules` to all that is pending, and count a step."""
+def step(name: str, rules: Sequence[Rule], routers: Sequence["Router"] = ()) -> None:
+    """Apply the rule `name` of `kernels.cpu.rules` to all that is pending, and count a step.
+
+    The ranks of `routers` all make the step, or none does if one cannot bring its rows in.
+    """
     tables = [table for rule in rules for table in rule.tables]
     trained = [table for table in tables if table.parameters[ANCHOR].requires_grad]
     with claims.changing(tables if len(trained) == len(tables) else _changing(tables, trained)):
@@ -79,9 +86,13 @@ def step(name: str, rules: Sequence[Rule]) -> None:
         for index in [table.storage.index for table in trained if table.storage.index.is_moving]:
             index.reserve(0)
         new_columns: dict[Storage, dict[str, AnyColumn]] = {}
-        work = [
-            _updates(rule, own, new_columns) for rule in rules for own in _by_device(rule.tables)
-        ]
+        with ExitStack() as agreements:
+            for router in routers:
+                agreements.enter_context(router.failing_together())
+            if idle := [table for table in trained if table.spill and not table.pending]:
+                # Their bounds may have given way to lookups that no gradient followed.
+                bring_in_all([t.storage.demand(np.empty(0, np.int32)) for t in idle], STEP)
+            work = [_updates(r, own, new_columns) for r in rules for own in _by_device(r.tables)]
         ageing = [table.storage for table in trained if table.storage.expiry]
         # Rows change last, and for each rule and device in one launch: that cannot be taken back.
         with all_or_nothing([(storage, 0) for storage in ageing]):

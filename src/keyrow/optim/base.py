@@ -17,7 +17,7 @@ from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.kernels.cpu import threads
 from keyrow.lookups import gradients
 from keyrow.optim.lightning_guard import Anchors
-from keyrow.tables.state import TableState, named_tables, tables_in
+from keyrow.tables.state import TableState, any_on_disk, named_tables, tables_in
 from keyrow.tables.state_dict_helpers import RefusedToHelpers
 
 Modules = nn.Module | Iterable[nn.Module] | Iterable[dict[str, Any]]
@@ -119,7 +119,7 @@ class TableOptimizer(KeyrowOptimizer):
         with threads.training(), signals.deferred() if routers else nullcontext():
             for router, sharded in routers.items():
                 router.deliver_gradients(sharded)
-            gradients.step(self._RULE, rules)
+            gradients.step(self._RULE, rules, [r for r in routers if any_on_disk(routers[r])])
         _warn_of_replicas(self._states)
         self._warn_of_eval_mode()
         return loss

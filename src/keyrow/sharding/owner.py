@@ -92,8 +92,16 @@ def look_up(services: Sequence[Service], answers: Answers) -> None:
         lookup.resolve(lambda: None, answers)
 
 
-def answer(services: Sequence[Service], device: torch.device) -> list[Tensor]:
-    """A row for each bag of each service."""
+def answer_all(services: Sequence[Service]) -> dict[torch.device, list[tuple[Service, Tensor]]]:
+    """The services on each device, with a row for each of their bags."""
+    answered = {}
+    for device in dict.fromkeys(each.table.device for each in services):
+        own = [each for each in services if each.table.device == device]
+        answered[device] = list(zip(own, _answer(own, device), strict=True))
+    return answered
+
+
+def _answer(services: Sequence[Service], device: torch.device) -> list[Tensor]:
     engine, sizes = engine_for(device), [each.bag_count * each.table.dim for each in services]
     words = engine.empty(sum(sizes), 1, torch.float32, device).view(-1)
     parts = dict(zip(map(id, services), words.split_with_sizes(sizes), strict=True))
@@ -108,8 +116,7 @@ def answer(services: Sequence[Service], device: torch.device) -> list[Tensor]:
             records = joined(own, records) if others else own
         records["matrix"] = [parts[id(each)].data_ptr() for each in (*members, *others)]
         records["stride"] = records["width"]
-        if services:
-            engine.pool(records, words)
+        engine.pool(records, words)
     return list(parts.values())
 
 

@@ -76,6 +76,15 @@ class RankGroup:
                 raise getattr(errors, failure[0])(f"rank {rank} failed: {failure[1]}")
         return [result for _, result in outcomes]  # type: ignore[misc]
 
+    def raise_together(self, failure: BaseException | None) -> None:
+        """Raise this rank's failure, or else one of the same kind as another rank's."""
+
+        def fail() -> None:
+            if failure is not None:
+                raise failure
+
+        self.agree(fail)
+
 
 @contextmanager
 def peer_errors() -> Iterator[None]:

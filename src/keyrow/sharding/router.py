@@ -8,12 +8,14 @@ Owners keep the slots of each lookup until its gradients come. Every message of 
 the lookups that its rank can still differentiate, so owners forget the others.
 
 Where a lookup may read an `init` source, the owners also tell each other whether that worked,
-before any of them changes a table.
+before any of them changes a table. Where a table spills to a disk, they do so after their part of
+a lookup, and before that of a step.
 """
 
 import weakref
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,7 @@ from keyrow.sharding.all_to_all import AllToAll
 from keyrow.sharding.owner import Service
 from keyrow.sharding.rank_group import RankGroup
 from keyrow.sharding.requester import ROWS, STYLES, WEIGHTED_SUMS, Ask
-from keyrow.tables.state import TableState
+from keyrow.tables.state import TableState, any_on_disk
 
 _HOST = torch.device("cpu")
 _STYLE, _IDS, _BAGS = range(3)
@@ -75,9 +77,11 @@ class Router:
                 asked = np.stack(heard).reshape(ranks, -1, 3).swapaxes(0, 1)
                 services = self._exchange_ids(requests, asks, shapes, asked)
             answers = self._read_sources(services) if any(map(owner.reads_source, requests)) else {}
-            with self.channel.in_step():
+            with self.failing_together() if any_on_disk(tables) else self.channel.in_step():
                 owner.look_up(services, answers)
-                rows, found = self._exchange_rows(requests, services, shapes, asked)
+                matrices = owner.answer_all(services)
+            with self.channel.in_step():
+                rows, found = self._exchange_rows(requests, matrices, shapes, asked)
                 if any(learning):
                     rows = self._await_gradients(tables, learning, shapes, services, rows)
         sources = [n if ask.same_as is None else ask.same_as for n, ask in enumerate(asks)]
@@ -117,6 +121,18 @@ class Router:
         """Make sure that no rank is at another call, which it would otherwise wait in for ever."""
         with signals.deferred():
             self._announce(purpose, np.empty((self.peers.size, 0), np.int64))
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """A block without exchanges. If it fails on one rank, all raise, and are still in step."""
+        failure = None
+        try:
+            yield
+        except BaseException as error:
+            failure = error
+        failed = np.full((self.peers.size, 1), failure is not None, np.int64)
+        if np.concatenate(self._announce("failures", failed)).any():
+            self.peers.raise_together(failure)
 
     def drop_gradients(self, tables: Sequence[TableState]) -> None:
         for key in self._gradients_of(tables):
@@ -221,7 +237,7 @@ class Router:
     def _exchange_rows(
         self,
         requests: Sequence[Request],
-        services: list[Service],
+        matrices: dict[torch.device, list[tuple[Service, Tensor]]],
         shapes: np.ndarray,
         asked: np.ndarray,
     ) -> tuple[list[Tensor], list[Any]]:
@@ -235,9 +251,8 @@ class Router:
             widths = np.array(
                 [r.source.dim * (d == device) for r, d in zip(requests, devices, strict=True)]
             )
-            own = [service for service in services if devices[service.request] == device]
             parts = {}
-            for service, matrix in zip(own, owner.answer(own, device), strict=True):
+            for service, matrix in matrices.get(device, ()):
                 parts[(_FOUND + 1) * service.request + service.style] = matrix
                 if tell_found and service.style == ROWS:
                     mask = torch.from_numpy(service.slots >= 0)

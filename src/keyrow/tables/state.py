@@ -15,7 +15,7 @@ from keyrow.kernels.cpu.records import AS_OUTPUT, STORED_AS
 from keyrow.storage.admission import Admission
 from keyrow.storage.columns import ColumnSpec, First
 from keyrow.storage.precision import name_of
-from keyrow.storage.spill import Spill
+from keyrow.storage.spill import Disk, Spill
 from keyrow.storage.storage import Storage
 from keyrow.tables import claims
 from keyrow.tables.distribution import Distribution
@@ -241,6 +241,11 @@ def tables_in(modules: Iterable[nn.Module]) -> dict[TableState, nn.Module]:
     """Every table inside the modules, once, by its state."""
     parts = (part for module in modules for part in module.modules())
     return {state: part for part in parts if (state := state_of(part))}
+
+
+def any_on_disk(tables: Iterable[TableState]) -> bool:
+    """Such a table may fail on one rank alone, whose disk is full."""
+    return Disk in [type(table.spill) for table in tables]
 
 
 def named_tables(model: nn.Module) -> dict[str, TableState]:
