@@ -4,6 +4,7 @@ import errno
 import gc
 import os
 import pickle
+import resource
 import shutil
 import signal
 import subprocess
@@ -18,12 +19,14 @@ import torch
 import keyrow as kr
 from keyrow.errors import StorageError, UsageError
 from keyrow.storage.file_columns import FileColumn
+from keyrow.tables import claims
 from tests.faults import at_every_moment, failed_at, file_size_limit, finishes, start_child
 from tests.large.twins import Job, batch_of, prefetched
 from tests.reference import contents
 from tests.remote.stores import DictStore, raw
 
 BATCHES = [batch_of(seed) for seed in range(8)]
+FILES = resource.RLIMIT_NOFILE
 
 
 def counts(table):
@@ -61,6 +64,8 @@ def test_the_bound_gives_way_to_one_step_and_hot_rows_stay(tmp_path):
     assert step([1, 2, 2]) == [2, 2, 0, 2]
     assert step([1, 3, 4], [5, 6, 7])[:2] == [7, 6]
     assert step([8])[:2] == [8, 4]
+    table(torch.arange(1, 9))
+    assert step()[:2] == [8, 4]
     step([1]), step([1])
     *_, hits, misses = counts(table)
     for new in range(100, 120):
@@ -133,6 +138,25 @@ def test_a_prefetch_that_waits_for_the_disk_holds_up_no_step(tmp_path, monkeypat
     done.set()
 
 
+def test_a_prefetch_reads_the_places_of_its_victims_before_it_holds_the_table(
+    tmp_path, monkeypatch
+):
+    def note(column, slots):
+        is_held = any(claim.changed for claim in claims._active)
+        (while_held if is_held else before).update(slots[slots >= 0].tolist())
+        return False
+
+    job = Job(spill=kr.Disk(tmp_path, resident=40)).train(*BATCHES, *BATCHES[:3], batch_of(9, 999))
+    monkeypatch.setattr(FileColumn, "read_ahead", note)
+    counts = []
+    for ids in job.table.ids().split(9):
+        before, while_held = set(), set()
+        prefetched(job.model, {"bags": ids})
+        assert while_held == before
+        counts.append(len(before))
+    assert max(counts) > 9
+
+
 def test_a_prefetch_reaches_caches_with_only_the_ids_that_a_lookup_needs():
     by_id, by_key = DictStore({"2": raw(2)}), DictStore({"ann": raw(1)}, key="{key}")
     with kr.Cache(by_id, kr.Payload(1)) as first, kr.Cache(by_key, kr.Payload(1)) as second:
@@ -179,6 +203,35 @@ def test_a_nearly_full_disk_is_written_by_calls_that_can_fail(tmp_path, monkeypa
         with pytest.raises(StorageError, match="No space left"):
             job.loss(BATCHES[0])
     assert job.train(*BATCHES).state() == plain.train(*BATCHES).state()
+
+
+def test_a_write_that_runs_out_of_room_halfway_changes_no_row(tmp_path, monkeypatch):
+    def copying_on_write(descriptor, data, place):
+        if place not in copied and len(copied) == 3:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        copied.add(place)
+        return write(descriptor, data, place)
+
+    table, ids = kr.Table(2, spill=kr.Disk(tmp_path, resident=2)), torch.arange(6)
+    table.write(ids, torch.ones(6, 2))
+    table(ids[:2])
+    write, copied = os.pwrite, set()
+    monkeypatch.setattr(os, "fstatvfs", lambda _: SimpleNamespace(f_bavail=0, f_frsize=4096))
+    monkeypatch.setattr(os, "pwrite", copying_on_write)
+    with pytest.raises(StorageError, match="No space left"):
+        table.write(ids, torch.zeros(6, 2))
+    assert table.read(ids)[0].tolist() == [[1, 1]] * 6
+
+
+def test_running_out_of_descriptors_names_the_way_out(tmp_path):
+    table, limits = kr.Table(2, spill=kr.Disk(tmp_path, resident=2)), resource.getrlimit(FILES)
+    kr.Table(2)(torch.arange(9))  # which loads the kernels
+    resource.setrlimit(FILES, (0, limits[1]))
+    try:
+        with pytest.raises(StorageError, match="ulimit -n"):
+            table(torch.arange(9))
+    finally:
+        resource.setrlimit(FILES, limits)
 
 
 ON_A_SMALL_DISK = """
@@ -230,6 +283,23 @@ def test_tables_share_a_folder_that_may_be_removed_under_them(tmp_path):
     assert [job.state() for job in jobs] == [job.state() for job in plain]
 
 
+def test_a_checkpoint_may_lie_in_the_folder_that_a_table_spills_to(tmp_path):
+    job, resumed = (Job(spill=kr.Disk(tmp_path, resident=12)) for _ in range(2))
+    for batch in BATCHES[:2]:
+        kr.save(tmp_path, job.train(batch).model, optimizers=[job.optimizer])
+    assert finishes(lambda: kr.load(tmp_path, resumed.model, optimizers=[resumed.optimizer]), 30)
+    assert contents(resumed.train(*BATCHES).table) == contents(job.train(*BATCHES).table)
+
+
+def test_a_pickle_opens_where_its_folder_cannot_be_made(tmp_path):
+    job = Job(spill=kr.Disk(tmp_path / "ssd" / "spill", resident=12)).train(*BATCHES)
+    pickled = pickle.dumps(job.table)
+    shutil.rmtree(tmp_path / "ssd")
+    (tmp_path / "ssd").touch()
+    with pytest.warns(UserWarning, match="ssd is a file.*all its rows in memory"):
+        assert contents(pickle.loads(pickled)) == contents(job.table)
+
+
 def test_a_folder_that_cannot_be_written_is_refused_at_once(tmp_path):
     (tmp_path / "file").touch()
     for folder in tmp_path / "file", tmp_path / "file" / "spill", "/proc":
@@ -252,7 +322,7 @@ def test_a_table_removes_its_files_and_those_of_the_dead_and_no_others(tmp_path)
         os.kill(os.getpid(), job and signal.SIGKILL)
 
     spill = kr.Disk(tmp_path, resident=12)
-    (tmp_path / "notes").mkdir()
+    (tmp_path / "keyrow-spill-notes").mkdir()
     living = Job(spill=spill).train(*BATCHES)
     kept = set(tmp_path.iterdir())
     (child := start_child(die)).join()
@@ -263,7 +333,7 @@ def test_a_table_removes_its_files_and_those_of_the_dead_and_no_others(tmp_path)
     assert (contents(twin), repr(twin)) == (contents(living.table), repr(living.table))
     del living, twin
     gc.collect()
-    assert [path.name for path in tmp_path.iterdir()] == ["notes"]
+    assert [path.name for path in tmp_path.iterdir()] == ["keyrow-spill-notes"]
 
 
 def test_a_forked_child_neither_reads_nor_spoils_its_parents_files(tmp_path):

@@ -72,6 +72,19 @@ def bring_in_all(demands: Sequence[Demand], purpose: Purpose) -> None:
         residency.looked_up = slots
 
 
+def slots_to_move(residency: Residency, slots: np.ndarray) -> np.ndarray:
+    """Those that would be read, and likely written, to bring distinct slots in. Nothing changes."""
+    frames, count = residency.frames_of(slots), residency.count
+    missed, hits = slots[(slots >= 0) & (frames < 0)], frames[frames >= 0]
+    if (victims := len(missed) - max(residency.limit - count, 0)) <= 0:
+        return missed
+    coldest = np.empty(min(victims + len(hits), count), np.int32)
+    kernels.list_coldest(len(coldest), residency.uses.address, count, residency.hand, coldest)
+    coldest = coldest[~np.isin(coldest, hits)][:victims]
+    dirty = coldest[residency.uses.flat(count)[coldest] & kernels.DIRTY > 0]
+    return np.concatenate([missed, residency.slot_of.flat(count)[dirty]])
+
+
 def _is_ready(demand: Demand) -> bool:
     """A step usually wants just what its lookup has brought in."""
     residency, last = demand.residency, demand.residency.looked_up

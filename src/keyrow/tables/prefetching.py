@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from keyrow.storage.file_columns import FileColumn
-from keyrow.storage.swapping import PREFETCH, bring_in_all
+from keyrow.storage.swapping import PREFETCH, bring_in_all, slots_to_move
 from keyrow.tables import claims
 from keyrow.tables.state import TableState
 
@@ -53,10 +53,13 @@ def _take_next() -> None:
 
 
 def _read_from_disk(table: TableState, ids: np.ndarray) -> None:
-    """Get the rows into the page cache. The waiting is done under no claim, on a column's copy."""
+    """Get the rows into the page cache, and the places of those that they will push out.
+
+    The waiting is done under no claim, on a column's copy.
+    """
     with claims.reading([table]):
         residency, columns, slots = table.storage.demand(table.storage.index.find(ids))
-        spilled = slots[(slots >= 0) & (residency.frames_of(slots) < 0)]
+        moving = slots_to_move(residency, slots)
         files = [copy.copy(c.backing) for c in columns if isinstance(c.backing, FileColumn)]
-    for file in [file for file in files if file.read_ahead(spilled)]:
-        file.gather(spilled)
+    for file in [file for file in files if file.read_ahead(moving)]:
+        file.gather(moving)

@@ -84,6 +84,19 @@ def choose_victims(
 
 
 @kernel
+def list_coldest(
+    start: int, stop: int, uses: Int64s, count: int, hand: int, frames: Int32s
+) -> None:
+    """Up to `count` frames, in the order in which `choose_victims` would take them. One piece."""
+    found, heat, frame = start, 0, hand
+    while found < stop:
+        frames[found] = frame
+        found += uses[frame] & _HOTTEST == heat
+        frame = frame + 1 if frame + 1 < count else 0
+        heat += frame == hand
+
+
+@kernel
 def vacate(
     start: int, stop: int, frames: Int32s, frame_of: Int32s, slot_of: Int32s, uses: Int64s
 ) -> None:
