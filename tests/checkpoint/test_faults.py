@@ -119,9 +119,9 @@ def test_a_broken_chain_is_refused(chain):
 
 def test_a_newer_version_is_neither_loaded_nor_overwritten(chain):
     manifest = chain / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
-    assert_refused(chain, r"manifest\.json has format version 2")
-    with pytest.raises(kr.KeyrowError, match="format version 2"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    assert_refused(chain, r"manifest\.json has format version 3")
+    with pytest.raises(kr.KeyrowError, match="format version 3"):
         Job().save(chain)
 
 
