@@ -17,7 +17,7 @@ from keyrow import signals
 class Stage(IntEnum):
     """The order in which a fork waits. Whoever holds one of these may need a later one."""
 
-    WATCHED, TABLES, COMPILER = range(3)
+    WATCHED, TABLES, NUMBA, LLVM = range(4)
 
 
 _watched: "weakref.WeakKeyDictionary[Any, tuple[Any, Any]]" = weakref.WeakKeyDictionary()

@@ -1,8 +1,12 @@
-"""Every private name of torch that keyrow uses, so that an upgrade can break only this module."""
+"""Every private name of torch that keyrow uses, so that an upgrade can break only this module.
+
+One of llvmlite's is here for the same reason.
+"""
 
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from operator import attrgetter
 from types import FrameType, FunctionType
 from typing import Any, TypeVar
@@ -33,6 +37,13 @@ state_dict_hooks_of = attrgetter(
 load_state_dict_hooks_of = attrgetter(
     "_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks"
 )
+
+
+def llvm_lock() -> AbstractContextManager[None]:
+    """What llvmlite holds during each call of LLVM."""
+    from llvmlite.binding import ffi  # which only a process that runs kernels needs
+
+    return ffi.lib._lock
 
 
 def version_of(tensor: Tensor) -> int:

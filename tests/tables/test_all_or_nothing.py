@@ -6,6 +6,8 @@ import threading
 
 import pytest
 import torch
+from llvmlite.binding import ffi
+from numba.core.compiler_lock import global_compiler_lock
 
 import keyrow as kr
 from keyrow.kernels.cpu import compiler
@@ -167,10 +169,14 @@ def test_a_child_that_is_forked_while_a_thread_trains_gets_a_whole_table():
     assert codes == [0] * 40
 
 
-def test_a_child_that_is_forked_while_a_thread_compiles_can_compile(monkeypatch):
+def compile_and_launch():
     def double(start: int, stop: int, values: Int64s) -> int:
         return 2 * values[start]
 
+    assert compiler.kernel(double)(1, torch.tensor([21])) == 42
+
+
+def test_a_child_that_is_forked_while_a_thread_compiles_can_compile(monkeypatch):
     is_compiling, compile_now, calls = threading.Event(), compiler._compile, itertools.count()
 
     def slowly(function):
@@ -179,12 +185,27 @@ def test_a_child_that_is_forked_while_a_thread_compiles_can_compile(monkeypatch)
             threading.Event().wait(0.2)
         return compile_now(function)
 
-    def launch():
-        assert compiler.kernel(double)(1, torch.tensor([21])) == 42
-
     monkeypatch.setattr(compiler, "_compile", slowly)
-    threading.Thread(target=launch).start()
+    threading.Thread(target=compile_and_launch).start()
     is_compiling.wait()
-    (child := start_child(launch)).join(60)
+    (child := start_child(compile_and_launch)).join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    "lock", [global_compiler_lock, ffi.lib._lock], ids=["compiles for Numba", "frees LLVM's code"]
+)
+def test_a_child_can_compile_whatever_a_thread_did_with_numba_at_the_fork(lock):
+    is_held = threading.Event()
+
+    def hold():
+        with lock:
+            is_held.set()
+            threading.Event().wait(0.2)
+
+    threading.Thread(target=hold).start()
+    is_held.wait()
+    (child := start_child(compile_and_launch)).join(60)
     child.kill()
     assert child.exitcode == 0

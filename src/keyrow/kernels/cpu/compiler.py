@@ -18,7 +18,6 @@ import hashlib
 import inspect
 import re
 import struct
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -32,9 +31,10 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
-from keyrow import forking, signals
+from keyrow import forking, signals, torch_private
 from keyrow.buffers import address_of
 from keyrow.kernels.cpu import threads
 from keyrow.kernels.cpu.pointers import Int64s, advance, fetch_add
@@ -49,9 +49,10 @@ _pack_launch = struct.Struct("qq16x").pack
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _SCALARS = {int: types.int64, bool: types.int64, float: types.float64}
 
-# A child that is forked in the middle of a compilation would find Numba's own lock taken for ever.
-_compiling = threading.RLock()
-forking.guard(forking.Stage.COMPILER, lambda: _compiling)
+# A forked child would find these taken for ever, if another thread held them. LLVM's is held
+# outside compilations too, by whichever thread happens to collect their garbage.
+forking.guard(forking.Stage.NUMBA, lambda: global_compiler_lock)
+forking.guard(forking.Stage.LLVM, torch_private.llvm_lock)
 
 
 def inline(function: Callable[..., Any]) -> Any:
@@ -79,7 +80,7 @@ class Kernel:
             return []
         if self._entry is None:
             # Numba swallows a KeyboardInterrupt in LLVM's callbacks, and then fails.
-            with signals.deferred(), _compiling:
+            with signals.deferred(), global_compiler_lock:
                 self._entry = self._entry or self._load()
         several_pieces = len(jobs) > 1 or jobs[0][0] > jobs[0][1]
         team = threads.available() if several_pieces and most_threads != 1 else 1
