@@ -30,6 +30,8 @@ _PIECE_ENTRIES, _FEWEST_SHARED = 2048, 1024
 _PIECES_A_THREAD = 16
 # Narrow rows spend much of their time in the loops over tiles.
 _FIXED_WIDTHS, _WORTH_COMPILING = {8, 16, 32, 64, 128}, 1 << 10
+# An update unrolled over wider rows is slower than its loop.
+_WIDEST_FIXED_UPDATE = 64
 _MOST_PACKED_BYTES = 2 << 20
 
 _outputs, _workspaces = Buffers(keep=16), Buffers(keep=2)
@@ -142,6 +144,7 @@ def _run(
     if parts > len(updates):
         transpose.deal(dtype).launch([(count * blocks, 1, *shared)], most_threads=team)
     width = _fixed_width(updates["width"].tolist(), sum(entries))
+    width = width if width <= _WIDEST_FIXED_UPDATE else 0
     kind, *others = set(updates["stored"].tolist())
     spills = any(updates["frames"].tolist())
     kernel = update_kernels.update(rule, dtype, width, MIXED if others else kind, spills)
