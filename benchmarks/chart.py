@@ -5,10 +5,10 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
 SECTIONS = {
-    "Against FBGEMM": "Step, against FBGEMM (Zen 3; the others Zen 5)",
-    "Against `nn.EmbeddingBag`": "Step, against nn.EmbeddingBag",
-    "Two ranks": "Step on two ranks, against TorchRec",
-    "Joins": "Join, against Merlin",
+    "Against FBGEMM": "Step, against FBGEMM (Zen 3; about 2× with AVX-512)",
+    "Against `nn.EmbeddingBag`": "Step, against nn.EmbeddingBag (Zen 3)",
+    "Two ranks": "Step on two ranks, against TorchRec (Zen 5, keyrow 0.1)",
+    "Joins": "Join, against Merlin (Zen 5, keyrow 0.1)",
 }
 LEFT, WIDTH, LINE = 170, 470, 17
 
