@@ -307,6 +307,22 @@ def test_a_folder_that_cannot_be_written_is_refused_at_once(tmp_path):
             kr.Table(2, spill=kr.Disk(folder, resident=1))
 
 
+def test_another_rank_may_make_the_folder_right_after_it_was_found_missing(tmp_path, monkeypatch):
+    folder, real_stat = tmp_path / "spill", os.stat
+
+    def stat_then_make(path, **options):
+        try:
+            return real_stat(path, **options)
+        except FileNotFoundError:
+            os.makedirs(folder, exist_ok=True)
+            raise
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", stat_then_make)
+        job = Job(spill=kr.Disk(folder, resident=12))
+    assert contents(job.train(*BATCHES).table) == contents(Job().train(*BATCHES).table)
+
+
 def test_a_file_that_was_cut_short_is_named(tmp_path):
     job = Job(spill=kr.Disk(tmp_path, resident=12)).train(*BATCHES)
     for path in tmp_path.glob("*/*.rows"):

@@ -40,13 +40,13 @@ def storage_errors(verb: str, path: Path) -> Iterator[None]:
 
 def make_folder(folder: Path) -> bool:
     """Make a folder and its parents, not yet synced; false if it was there."""
-    if folder.is_dir():
-        return False
-    if folder.exists():
+    if not folder.exists():  # asked first, since another rank may make it between two looks
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        return True
+    if not folder.is_dir():
         raise StorageError(f"{folder} is a file, and a folder is needed; choose another path")
-    make_folder(folder.parent)
-    folder.mkdir(exist_ok=True)
-    return True
+    return False
 
 
 def sync_parents(folder: Path) -> None:
