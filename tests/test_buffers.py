@@ -1,3 +1,7 @@
+import inspect
+import runpy
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -30,3 +34,20 @@ def test_a_block_is_reused_only_when_nothing_refers_to_it(part_of):
     assert (other := take()).data_ptr() != address
     del part
     assert take().data_ptr() == address != other.data_ptr()
+
+
+@pytest.mark.parametrize("traced", ["import", "use"])
+def test_a_debugger_that_reads_locals_changes_nothing(traced):
+    def tracer(frame, *_):
+        return tracer if frame.f_locals is not None else None
+
+    before = sys.gettrace()
+    try:
+        sys.settrace(tracer if traced == "import" else None)
+        buffers = runpy.run_path(inspect.getfile(Buffers))["Buffers"]()
+        sys.settrace(tracer if traced == "use" else None)
+        in_use = buffers.array(1 << 20, np.uint8)
+        first, second = (address_of(buffers.array(1 << 20, np.uint8)) for _ in range(2))
+    finally:
+        sys.settrace(before)
+    assert first == second != address_of(in_use)

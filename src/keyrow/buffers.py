@@ -76,11 +76,12 @@ class Buffers:
     def _take(self, size: int) -> np.ndarray:
         for _ in range(len(self._blocks)):
             try:  # while it is out of the queue, no other thread can take it
-                block = self._blocks.pop()
+                held = [self._blocks.pop()]
             except IndexError:
                 break
-            # Every array over a block refers to it, so a free one is known only to this frame.
-            if sys.getrefcount(block) == _UNSHARED and size <= len(block) <= 4 * size:
+            # Every array over a block refers to it, so a free one is known only to that list.
+            is_free, block = _references_to(held) == _UNSHARED, held[0]
+            if is_free and size <= len(block) <= 4 * size:
                 self._blocks.append(block)
                 return block
             self._blocks.appendleft(block)
@@ -91,10 +92,9 @@ class Buffers:
         return block
 
 
-def _count_for_a_local() -> int:
-    """What `sys.getrefcount` says of a lone local, which differs between Pythons."""
-    block = np.empty(0)
-    return sys.getrefcount(block)
+def _references_to(held: list[np.ndarray]) -> int:
+    """Not of a local, whose count depends on the Python, the code around it, and any debugger."""
+    return sys.getrefcount(held[0])
 
 
-_UNSHARED = _count_for_a_local()
+_UNSHARED = _references_to([np.empty(0)])
