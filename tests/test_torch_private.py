@@ -236,6 +236,14 @@ class TestAutograd:
         assert seen == [(True, True, True), (True, False, True), *[(True, False, False)] * 2]
         assert not private.is_in_backward()
 
+    def test_each_backward_has_a_number_of_its_own(self):
+        weight, numbers = nn.Parameter(torch.ones(())), []
+        for part in weight, (result := weight + 1):
+            part.register_hook(lambda _: numbers.append(private.backward_number()))
+        result.backward()
+        result.backward()
+        assert numbers[0] == numbers[1] != numbers[2] == numbers[3]
+
     def test_autocast_as_a_decorator(self):
         autocast = torch.autocast("cpu")
         assert private.autocast_parts(autocast(linear)) == (autocast, linear)

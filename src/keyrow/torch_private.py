@@ -197,8 +197,13 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def backward_number() -> int:
+    """Another for each call of `backward()`, and -1 outside one."""
+    return torch._C._current_graph_task_id()
+
+
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_number() != -1
 
 
 def is_plain_backward() -> bool:

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from itertools import permutations
+from unittest import mock
 
 import lightning
 import pytest
@@ -11,6 +12,7 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from torch import nn
 
 import keyrow as kr
+from keyrow.tables import missing_steps
 from tests import ranks
 from tests.reference import assert_near
 
@@ -136,6 +138,36 @@ def test_validation_and_frozen_tables_give_no_warning():
     table.requires_grad_(False)(IDS)
     optimizer.step()
     assert_near(table.read(torch.arange(3))[0], ROWS)
+
+
+def warnings_of_backwards(shard, end_of_batch):
+    """Three tables, one of which two features share, and two lookups for each backward."""
+    features = {"a": kr.Feature(new_table()), "b": kr.Feature(shared := new_table())}
+    features |= {"c": kr.Feature(shared), "d": kr.Feature(new_table())}
+    emb, batch = shard(kr.Embeddings(features)), dict.fromkeys("abcd", IDS)
+    stepped, other = kr.optim.SGD(emb.source_a), kr.optim.SGD([shared, emb.source_d])
+    said = []
+    for number in range(1, 8):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with mock.patch.object(missing_steps, "MOST_BACKWARDS", 3):
+                (emb(batch).concat() + emb(batch).concat()).sum().backward()
+            stepped.step()
+            if end_of_batch and number % 2:
+                getattr(other, end_of_batch)()
+        said += [(number, str(warning.message)) for warning in caught]
+    return said
+
+
+@pytest.mark.parametrize("end_of_batch", [None, "step", "zero_grad"])
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_an_optimizer_that_never_steps_is_warned_of_once(is_sharded, end_of_batch):
+    if is_sharded:
+        said, _ = ranks.run(2, warnings_of_backwards, kr.shard, end_of_batch)
+    else:
+        said = warnings_of_backwards(lambda model: model, end_of_batch)
+    assert [number for number, _ in said] == ([] if end_of_batch else [3])
+    assert all("and 1 more without a step" in message for _, message in said)
 
 
 class Plain(lightning.LightningModule):

@@ -21,6 +21,7 @@ from keyrow.storage.rollback import all_or_nothing
 from keyrow.storage.storage import Storage, end_step_all, expire_all
 from keyrow.storage.swapping import STEP, bring_in_all
 from keyrow.tables import claims
+from keyrow.tables.missing_steps import count_backward
 from keyrow.tables.state import ANCHOR, TableState
 from keyrow.torch_private import is_memory_shared, version_of
 
@@ -46,6 +47,7 @@ class Gradients:
             orphan.require_optimizer()
         for number in numbers:
             tables[number].pending += ((self, number),)
+        count_backward([tables[number] for number in numbers])
 
     def copy_what_is_shared(self, readers: Sequence[Sequence[int]]) -> None:
         """Copy each of the first matrices, for the records that read it, if its memory is shared.
@@ -103,7 +105,7 @@ def step(name: str, rules: Sequence[Rule], routers: Sequence["Router"] = ()) -> 
         for storage, columns in new_columns.items():
             storage.adopt(columns)
         for table in tables:
-            table.pending = ()
+            table.pending, table.backwards_since_step = (), 0
         end_step_all([table.storage for table in trained])
 
 

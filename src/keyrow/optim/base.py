@@ -214,7 +214,7 @@ def modules_of(given: Any) -> list[nn.Module]:
     for module in modules:
         if not isinstance(module, nn.Module):
             raise InvalidTypeError(
-                f"keyrow.optim takes modules, not a {type(module).__name__}: "
+                f"keyrow.optim takes modules, not {type(module).__name__}: "
                 "pass the model itself, rather than model.parameters()"
             )
     return modules
@@ -228,7 +228,7 @@ def routers_of(tables: Sequence[TableState]) -> dict[Any, list[TableState]]:
 
 def drop_gradients(tables: Sequence[TableState]) -> None:
     for table in tables:
-        table.pending = ()
+        table.pending, table.backwards_since_step = (), 0
         if table.distribution.gradients:
             table.distribution.gradients.clear()
 

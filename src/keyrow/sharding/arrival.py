@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from keyrow.lookups.autograd import takes_gradient
+from keyrow.tables.missing_steps import count_backward
 from keyrow.tables.state import TableState
 
 
@@ -37,7 +38,7 @@ class Arrival(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        ticket = ctx.ticket
+        ticket, reached = ctx.ticket, []
         for request, (table, gradient) in enumerate(zip(ticket.tables, gradients, strict=True)):
             if gradient is not None and takes_gradient(table):
                 table.require_optimizer()
@@ -45,4 +46,6 @@ class Arrival(torch.autograd.Function):
                 gradient = gradient if gradient.data_ptr() else gradient.clone()  # see `sgn`
                 total = gradient + noted[key][1] if key in noted else gradient
                 noted[key] = ticket, total.contiguous()  # it is sent from its address
+                reached.append(table)
+        count_backward(reached)
         return (None,) * (2 + len(gradients))

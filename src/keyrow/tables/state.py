@@ -60,6 +60,7 @@ class TableState:
         self.whereabouts = object()
         # What backward has recorded: `(gradients, the number of this table's record in them)`.
         self.pending: tuple[tuple[Any, int], ...] = ()
+        self.last_backward, self.backwards_since_step = -1, 0
         # Whether any lookup with gradients since the last step was in training mode; None for none.
         self.has_learnt: bool | None = None
         self.optimizers: set[weakref.ref[torch.optim.Optimizer]] = set()
