@@ -124,7 +124,7 @@ class Embeddings(nn.Module):
             >>> out = emb(now)
             >>> emb.prefetch(later)  # and then run the dense layers on `out`
         """
-        prefetch(self.features, batch, lambda: self._plans.current(self._device))
+        prefetch(self.features, batch, lambda: self._plans.current(self._device, is_lookup=False))
 
     def stats(self) -> dict[str, dict[str, int]]:
         """Collect the `stats()` of each source that has them, such as a `Table` or a `Cache`.

@@ -1,6 +1,7 @@
 """A prefetch sends the ids to their owners, who find them ahead. It changes no result."""
 
 import random
+import warnings
 from unittest import mock
 
 import pytest
@@ -164,3 +165,20 @@ def exchanges_after_a_stray_prefetch():
 
 def test_a_batch_that_never_comes_is_forgotten():
     assert ranks.run(2, exchanges_after_a_stray_prefetch) == [[3] * 5 + [2] * 3] * 2
+
+
+def warnings_of_a_step(prefetch_mode, lookup_mode):
+    emb = model_of(kr.shard, "by_id")
+    optimizer = kr.optim.SGD(emb)
+    with on_any_device(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        emb.train(prefetch_mode).prefetch(batch_of(0))
+        if lookup_mode is not None:
+            emb.train(lookup_mode)(batch_of(1))
+        optimizer.step()
+    return sum("in eval mode" in str(warning.message) for warning in caught)
+
+
+def test_a_prefetch_is_no_lookup_to_the_warning_of_eval_mode():
+    assert ranks.run(2, warnings_of_a_step, False, None) == [0, 0]
+    assert ranks.run(2, warnings_of_a_step, True, False) == [1, 1]

@@ -43,17 +43,18 @@ class Plans:
         self._states = list({source: None for source in sources if isinstance(source, TableState)})
         self._plans: list[tuple[tuple[Any, ...], LookupPlan]] = []
 
-    def current(self, device: torch.device, is_training: bool | None = None) -> LookupPlan:
+    def current(
+        self, device: torch.device, is_training: bool | None = None, is_lookup: bool = True
+    ) -> LookupPlan:
         """A table learns in its own training mode, unless `is_training` says that for all."""
         states, learners = self._states, []
         for state in states if torch.is_grad_enabled() else ():
             if not state.parameters[ANCHOR].requires_grad:
                 continue
-            if self._tables[state].training if is_training is None else is_training:
+            if learns := self._tables[state].training if is_training is None else is_training:
                 learners.append(state)
-                state.has_learnt = True
-            elif not state.has_learnt:
-                state.has_learnt = False
+            if is_lookup and not state.has_learnt:
+                state.has_learnt = learns
         key = device, learners, [state.whereabouts for state in states]
         for known, plan in self._plans:
             if known == key:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from keyrow.lookups import keyed_jagged, transfers
 from keyrow.lookups.batches import columns_of
@@ -40,9 +41,9 @@ def prefetch(features: Mapping[str, Feature], batch: Any, plan: Callable[[], Loo
     parts: dict[TableState, list[np.ndarray]] = {}
     for name, feature in wanted.items():
         source: Any = feature.source
-        (ids, bags), kept = parse(given[columns[name]], f"batch[{columns[name]!r}]"), None
-        if feature.length is not None:
-            ids = ids[kept := bags.tiled(feature.length, feature.keep == "last")[1]]
+        ids, bags = parse(given[columns[name]], f"batch[{columns[name]!r}]")
+        if (kept := _kept(feature, bags)) is not None:
+            ids = ids[kept]
         if table := state_of(source):
             parts.setdefault(table, []).append(ids.numpy())
         elif needs_keys(source):
@@ -82,9 +83,12 @@ def _find_ahead(features: Mapping[str, Feature], batch: Any) -> None:
 def _looked_up(columns: list[tuple[Feature, np.ndarray, Bags]]) -> Iterator[np.ndarray]:
     """Lazy, since cutting a tile would cost the caller as much as the find that it is spared."""
     for feature, ids, bags in columns:
-        if feature.length is not None:
-            ids = ids[bags.tiled(feature.length, feature.keep == "last")[1].numpy()]
-        yield ids
+        yield ids if (kept := _kept(feature, bags)) is None else ids[kept.numpy()]
+
+
+def _kept(feature: Feature, bags: Bags) -> Tensor | None:
+    """The positions of the ids that a tile looks up. Other poolings look all up."""
+    return None if feature.length is None else bags.tiled(feature.length, feature.keep == "last")[1]
 
 
 def _fetches(source: object) -> bool:
