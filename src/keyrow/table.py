@@ -1,11 +1,8 @@
 """The trainable table."""
 
 import os
-import pickle
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
-from multiprocessing.context import get_spawning_popen
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
@@ -16,7 +13,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from keyrow import torch_private
 from keyrow.arguments import flag, one_of, whole_number
 from keyrow.devices import device_named
-from keyrow.errors import InvalidValueError, KeyrowError, StorageError, UsageError
+from keyrow.errors import InvalidValueError, KeyrowError
 from keyrow.ids import id_tensor
 from keyrow.lookups.table_call import TableCall
 from keyrow.ragged import Ragged
@@ -27,7 +24,7 @@ from keyrow.storage.admission import MOST_OCCURRENCES
 from keyrow.storage.index import MAX_ROWS
 from keyrow.storage.precision import STORED_DTYPES, name_of
 from keyrow.storage.spill import Disk, HostMemory
-from keyrow.tables import anchors, claims, snapshot, state_dict_helpers, state_dicts
+from keyrow.tables import anchors, claims, pickles, snapshot, state_dict_helpers, state_dicts
 from keyrow.tables.argument_checks import check_spill, checked_limits, checked_rows, checked_seed
 from keyrow.tables.averaging import guard_averaging
 from keyrow.tables.initial import Initial, Normal
@@ -326,46 +323,14 @@ class Table(nn.Module):
             raise type(error)(f"cannot load {prefix.rstrip('.') or 'the table'}: {error}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        if (own := self._table_state).distribution.is_sharded:
-            raise UsageError("a sharded table cannot be copied or pickled; use keyrow.save")
-        state = {
-            k: v for k, v in super().__getstate__().items() if k not in ("_table_state", "_call")
-        }
-        entries = state_dicts.entries_of(own)
-        state |= {"_dim": own.dim, "_initial": own.initial, "_seed": own.seed}
-        state |= {"_limits": own.limits, "_admission": own.waiting, "_sharing": own.sharing}
-        state |= {"_stored_dtype": own.stored_dtype, "_spill": own.spill}
-        # A spawned process gets tensors through shared memory, which these would not outlive.
-        return state | {"_storage": pickle.dumps(entries) if get_spawning_popen() else entries}
+        given = super().__getstate__()
+        state = {k: v for k, v in given.items() if k not in ("_table_state", "_call")}
+        return state | pickles.state_to_pickle(self._table_state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        names = "_dim", "_initial", "_seed", "_limits", "_admission"
-        own = (
-            *names,
-            "_storage",
-            "_sharing",
-            "_shard",
-            "_optimizers",
-            "_pending",
-            "_stored_dtype",
-            "_spill",
-        )
-        super().__setstate__({name: state[name] for name in state if name not in own})
-        dim, initial, seed, limits, waiting = map(state.__getitem__, names)
-        stored = state.get("_stored_dtype", torch.float32)
-        parameters = torch_private.parameters_of(self)
-        make = partial(TableState, dim, initial, seed, limits, waiting, parameters, stored)
-        try:
-            self._table_state = make(state.get("_spill"))
-        except StorageError as error:  # a pickle must open on a machine that lacks the folder
-            warnings.warn(f"{error}. So this table keeps all its rows in memory.", stacklevel=2)
-            self._table_state = make(None)
+        super().__setstate__({name: state[name] for name in state if name not in pickles.KEYS})
+        self._table_state = pickles.unpickled(state, torch_private.parameters_of(self))
         self._call = TableCall(self._table_state)
-        entries, sharing = state["_storage"], state.get("_sharing")
-        if isinstance(entries, bytes):  # its dense parameters are shared with the parent's
-            entries, sharing = pickle.loads(entries), torch.empty(1, device="cpu").share_memory_()
-        state_dicts.load(self._table_state, entries)
-        self._table_state.sharing = sharing if sharing is not None and sharing.is_shared() else None
 
 
 state_of.register(Table, attrgetter("_table_state"))
