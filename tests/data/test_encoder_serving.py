@@ -1,6 +1,7 @@
 """An Encoder in a server: bad requests, wrong settings, threads and processes."""
 
 import collections
+import io
 import multiprocessing
 import pickle
 import types
@@ -224,3 +225,19 @@ def test_a_copy_and_a_forked_worker_need_none_of_the_files(tmp_path):
     worker.start()
     worker.join(60)
     assert worker.exitcode == 0
+
+
+def test_a_pickle_names_only_public_classes_and_has_a_version():
+    columns = {"a": kr.Id(), "b": kr.Bucket([1.5]), "c": kr.IdList(), "x": kr.Cross("a", "b")}
+    encode, modules = kr.Encoder(columns, csv=kr.Csv(decimal=",")), set()
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    copy = Unpickler(io.BytesIO(pickle.dumps(encode))).load()
+    assert copy([{"a": " 7", "b": "1,75", "c": None}])["b"].tolist() == [1]
+    assert modules == {"keyrow.data.encoder", "keyrow.data.columns", "torch"}
+    with pytest.raises(kr.errors.FormatError, match=r"version 2.*upgrade"):
+        copy.__setstate__(encode.__getstate__() | {"_pickle_format": 2})

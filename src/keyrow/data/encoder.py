@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from functools import cache
 from typing import Any
 
@@ -31,7 +32,10 @@ from keyrow.data.shortcuts import shortcuts_for
 from keyrow.data.spelling import Spelling
 from keyrow.data.workspace import Workspace
 from keyrow.devices import device_named
-from keyrow.errors import InvalidValueError, KeyrowError, MissingKeyError
+from keyrow.errors import FormatError, InvalidValueError, KeyrowError, MissingKeyError
+
+_PICKLE_VERSION = 1
+_DERIVED = "_schema", "_fields", "_shortcuts", "_columns", "_steps", "_in_order"
 
 
 class Encoder:
@@ -66,15 +70,8 @@ class Encoder:
     ) -> None:
         self._schema, self._joins = Schema(columns), checked_joins(joins)
         self._device = device_named("cpu" if device is None else device)
-        spelling = csv if isinstance(csv, Spelling) else _spelling_of(csv)
-        self._fields, types = (
-            Fields(self._schema.sources, self._schema.required),
-            self._schema.types,
-        )
-        self._shortcuts = shortcuts_for(types, spelling)
-        self._columns = {name: _Column(name, kind, spelling) for name, kind in types.items()}
-        self._steps = steps_of(self._schema, self._joins)
-        self._in_order: Rows = dict.fromkeys(self._schema.empty())
+        self._spelling = csv if isinstance(csv, Spelling) else _spelling_of(csv)
+        self._derive()
         self._check_joins()
 
     def __call__(self, records: Any) -> Batch:
@@ -91,6 +88,30 @@ class Encoder:
         rows = self._decode(request) if request.size else self._schema.empty()
         delivery = delivery_to(self._device)
         return delivery.hand_over(delivery.prepare(self._join(rows)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the arguments, so that a pickle does not depend on how this release uses them."""
+        state = {name: value for name, value in vars(self).items() if name not in _DERIVED}
+        state |= {"_spelling": asdict(self._spelling), "_pickle_format": _PICKLE_VERSION}
+        return state | {"_columns": self._schema.columns}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if (version := vars(self).pop("_pickle_format")) > _PICKLE_VERSION:
+            raise FormatError(
+                f"this Encoder has format version {version}, and this keyrow reads up to "
+                f"{_PICKLE_VERSION}; upgrade keyrow"
+            )
+        self._schema, self._spelling = Schema(state["_columns"]), Spelling.of(state["_spelling"])
+        self._derive()
+
+    def _derive(self) -> None:
+        schema, spelling = self._schema, self._spelling
+        self._fields = Fields(schema.sources, schema.required)
+        self._shortcuts = shortcuts_for(schema.types, spelling)
+        self._columns = {name: _Column(name, kind, spelling) for name, kind in schema.types.items()}
+        self._steps = steps_of(schema, self._joins)
+        self._in_order: Rows = dict.fromkeys(schema.empty())
 
     def _decode(self, request: Request) -> Rows:
         rows, done = self._in_order.copy(), 0

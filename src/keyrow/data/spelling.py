@@ -31,6 +31,12 @@ class Spelling(Origin):
     notations: Mapping[str, Notation] = field(default_factory=dict)
 
     @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`."""
+        notations = {name: Notation(**each) for name, each in fields["notations"].items()}
+        return cls(**{**fields, "usual": Notation(**fields["usual"]), "notations": notations})
+
+    @classmethod
     def of_csv(cls, csv: Csv) -> Self:
         usual = Notation(continental=csv.delimiter == ";")
         if csv.decimal:
