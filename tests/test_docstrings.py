@@ -41,6 +41,8 @@ def members_of(kind):
 
 def arguments_of(thing):
     if inspect.isclass(thing):
+        if thing is Vectors:  # its constructor is not public
+            return []
         if issubclass(thing, Exception | enum.Enum) or getattr(thing, "_is_protocol", False):
             return []
         thing = thing.__init__

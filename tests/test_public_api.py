@@ -11,9 +11,12 @@ import typer
 
 import keyrow as kr
 from keyrow.cli import app
+from keyrow.embeddings import Vectors
+from keyrow.integrations import lightning
+from keyrow.sources.mapped_builder import MappedTableBuilder
 
 PINNED = Path(__file__).with_name("fixtures") / "public-api.txt"
-SPECIAL = ("__len__", "__iter__", "__getitem__", "__enter__")
+SPECIAL = ("__call__", "__len__", "__iter__", "__getitem__", "__enter__")
 
 
 def signature(function):
@@ -37,13 +40,21 @@ def describe(name, thing):
         yield name if getattr(thing, "_is_protocol", False) else name + signature(thing.__init__)
         own = [base for base in thing.__mro__ if base.__module__.startswith("keyrow")]
         for member in sorted({member for base in own for member in vars(base)}):
-            if not member.startswith("_") or member in SPECIAL:
+            is_for_the_loader = thing in (kr.Join, kr.JoinFile) and member == "__call__"
+            if not member.startswith("_") or (member in SPECIAL and not is_for_the_loader):
                 value = getattr(thing, member)
                 yield f"{name}.{member}" + (signature(value) if inspect.isroutine(value) else "")
 
 
 def public_api():
     lines = list(describe("kr", kr))
+    # Users get these two from a call, and do not build them.
+    for name in "concat", "mask":
+        lines += describe(f"kr.embeddings.Vectors.{name}", getattr(Vectors, name))
+    for name in "__enter__", "append":
+        lines += describe(f"kr.MappedTable.builder(...).{name}", getattr(MappedTableBuilder, name))
+    # Its methods are Lightning's own. tests/torchrec pins the other integration.
+    lines.append("keyrow.integrations.lightning.Module" + signature(lightning.Module.__init__))
     for name, command in typer.main.get_command(app).commands.items():
         lines.append(" ".join(["keyrow", name, *(p.opts[0] for p in command.params)]))
     return "\n".join(lines) + "\n"

@@ -1,4 +1,4 @@
-"""What 0.1 stored still opens, and does what it did then. `released/make.py` made the fixture."""
+"""What each release stored still opens, and does what it did. `released/make.py` stored it."""
 
 import shutil
 import zipfile
@@ -10,15 +10,22 @@ import torch
 from tests.released import objects, runs
 from tests.released.make import use_pickle
 
-ARCHIVE = Path(__file__).with_name("fixtures") / "release-0.1.zip"
-with zipfile.ZipFile(ARCHIVE) as archive, archive.open("results.pt") as file:
-    RESULTS = torch.load(file)
+ARCHIVES = {r: Path(__file__).with_name("fixtures") / f"release-{r}.zip" for r in ("0.1", "0.2")}
+RESULTS = {}
+for release, path in ARCHIVES.items():
+    with zipfile.ZipFile(path) as archive, archive.open("results.pt") as file:
+        RESULTS[release] = torch.load(file)
+
+
+def for_each(kind):
+    cases = [(release, name) for release in RESULTS for name in RESULTS[release][kind]]
+    return pytest.mark.parametrize(("release", "name"), cases)
 
 
 @pytest.fixture
-def unpacked(tmp_path_factory, monkeypatch):
+def unpacked(release, tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("old")  # short, since the path of a socket must be
-    shutil.unpack_archive(ARCHIVE, folder)
+    shutil.unpack_archive(ARCHIVES[release], folder)
     monkeypatch.chdir(folder)
 
 
@@ -39,19 +46,19 @@ def assert_same(now, then, place="result"):
         assert now == then, place
 
 
-@pytest.mark.parametrize("name", RESULTS["pickles"])
-def test_a_pickle_opens_and_works(name, unpacked, request):
+@for_each("pickles")
+def test_a_pickle_opens_and_works(release, name, unpacked, request):
     if name == "RedisStore":
         request.getfixturevalue("servers")
-    assert_same(objects.plain(use_pickle(name)), RESULTS["pickles"][name])
+    assert_same(objects.plain(use_pickle(name)), RESULTS[release]["pickles"][name])
 
 
-@pytest.mark.parametrize("name", RESULTS["saved"])
-def test_a_saved_job_trains_on(name, unpacked):
-    assert_same(objects.plain(objects.SAVED[name]()), RESULTS["saved"][name])
+@for_each("saved")
+def test_a_saved_job_trains_on(release, name, unpacked):
+    assert_same(objects.plain(objects.SAVED[name]()), RESULTS[release]["saved"][name])
 
 
-@pytest.mark.parametrize("name", RESULTS["runs"])
-def test_the_same_seeds_train_to_the_same_weights(name, set_threads):
+@for_each("runs")
+def test_the_same_seeds_train_to_the_same_weights(release, name, set_threads):
     set_threads(4)
-    assert_same(runs.RUNS[name](), RESULTS["runs"][name])
+    assert_same(runs.RUNS[name](), RESULTS[release]["runs"][name])

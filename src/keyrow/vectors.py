@@ -22,15 +22,8 @@ class Vectors(Mapping[str, Any]):
     A pooled feature is a `(B, D)` tensor, a tile is `(B, length, D)`, and a feature without pooling
     is a `Ragged`. A feature may be changed in place, which shows in `concat()`.
 
-    It is a pytree whose leaves are the features, and then the tiles' masks. You need not build one,
-    but `Vectors(mapping)` does so from features alone. The other arguments are for lookups.
-
-    Args:
-        features: Each feature by its name, or None for one that lies in `joined`.
-        joined: A `(B, ΣD)` matrix of the features that are None, which is split on demand.
-        widths: The D of each feature in `joined`.
-        pooled: Without `joined`, the names that `concat` joins. By default, those of all matrices.
-        masks: For each tile its mask, or a function that makes it.
+    It is a pytree whose leaves are the features, and then the tiles' masks. Its public part is the
+    mapping, `concat` and `mask`. The constructor and the other attributes may change.
 
     Example:
         >>> import torch, keyrow as kr
@@ -51,6 +44,15 @@ class Vectors(Mapping[str, Any]):
         pooled: Sequence[str] | None = None,
         masks: Mapping[str, Tensor | Callable[[], Tensor]] | None = None,
     ) -> None:
+        """Tools that rebuild a mapping give only the features.
+
+        Args:
+            features: Each feature by its name, or None for one that lies in `joined`.
+            joined: A `(B, ΣD)` matrix of the features that are None, which is split on demand.
+            widths: The D of each feature in `joined`.
+            pooled: Without `joined`, the names that `concat` joins. By default, all matrices.
+            masks: For each tile its mask, or a function that makes it.
+        """
         if joined is None and pooled is None:
             pooled = [n for n, f in features.items() if isinstance(f, Tensor) and f.dim() == 2]
         self._features, self._joined, self._widths, self._pooled = features, joined, widths, pooled

@@ -18,7 +18,9 @@ import torch
 from pyarrow import csv, feather, orc, parquet
 
 import keyrow as kr
-from tests.released import objects, runs
+from tests.released import objects, runs, since_0_2
+
+OBJECTS = objects.OBJECTS | since_0_2.OBJECTS
 
 
 class RelativePickler(pickle._Pickler):
@@ -66,22 +68,22 @@ def use_pickle(name):
     with Path("pickles", f"{name}.pickle").open("rb") as file:
         thing = pickle.load(file)
     if name != "RedisStore":
-        return objects.OBJECTS[name][1](thing)
+        return OBJECTS[name][1](thing)
     from tests.servers import Server
 
     with Server("--unixsocket", Path("redis.sock").absolute()):
-        return objects.OBJECTS[name][1](thing)
+        return OBJECTS[name][1](thing)
 
 
 def main(archive):
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         write_inputs(), write_saves(), os.mkdir("pickles")
-        for name, (make, _) in objects.OBJECTS.items():
+        for name, (make, _) in OBJECTS.items():
             torch.manual_seed(1)
             with Path("pickles", f"{name}.pickle").open("wb") as file:
                 RelativePickler(file).dump(make())
         results = {"runs": {name: run() for name, run in runs.RUNS.items()}, "pickles": {}}
-        for name in objects.OBJECTS:
+        for name in OBJECTS:
             with tempfile.TemporaryDirectory() as copy:  # a use may write
                 shutil.copytree(folder, copy, dirs_exist_ok=True)
                 with chdir(copy):

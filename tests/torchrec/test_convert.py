@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import warnings
 import weakref
 
@@ -273,3 +274,7 @@ def test_each_key_gets_its_own_columns_after_tables_of_other_widths_are_put_in()
     pooled = model(jagged())
     assert pooled.length_per_key() == [2, 4, 4, 6]
     assert_close(pooled["item"], original(jagged())["item"])
+
+
+def test_the_signature_is_the_released_one():
+    assert list(inspect.signature(convert).parameters) == ["model"]
