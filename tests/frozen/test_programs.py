@@ -231,3 +231,13 @@ def test_examples_that_would_give_a_wrong_program_are_refused():
         kr.dynamic_shapes({"a": ids, "b": ids})
     with pytest.raises(kr.KeyrowError, match="as_tuples"):
         kr.dynamic_shapes({"tags": kr.Ragged.from_lists([[1], [2]])})
+
+
+def test_as_tuples_makes_tensors_contiguous_and_copies_no_others():
+    pairs, sparse = torch.tensor([[3, 9], [4, 9]]), torch.eye(2).to_sparse()
+    bags = kr.Ragged.from_lengths(pairs[:, 0], [2])
+    out = kr.as_tuples({"id": pairs[:, 0], "bags": bags, "pairs": pairs, "sparse": sparse})
+    for ids in out["id"], out["bags"][0]:
+        assert (ids.stride(), ids.tolist()) == ((1,), [3, 4])
+    assert out["pairs"] is pairs
+    assert out["sparse"] is sparse

@@ -20,15 +20,15 @@ def as_tuples(batch: Any) -> Any:
 
     Returns:
         The same structure, with each `Ragged` as a tuple of its `(N, ...)` values, its `(B,)`
-        lengths and, if it has some, its `(N,)` weights. The result of `Embeddings` becomes a dict,
-        and all else stays as it is.
+        lengths and, if it has some, its `(N,)` weights. The result of `Embeddings` becomes a dict.
+        Each tensor is made contiguous, since a compiled package reads any other wrongly.
 
     Example:
         >>> import torch, keyrow as kr
         >>> kr.as_tuples({"user": torch.tensor([7, 8]), "tags": kr.Ragged.from_lists([[1, 2], []])})
         {'user': tensor([7, 8]), 'tags': (tensor([1, 2]), tensor([2, 0]))}
     """
-    return pytree.tree_map(_plain, batch, is_leaf=_is_keyrows)
+    return pytree.tree_map(_contiguous, _without_keyrows(batch))
 
 
 def dynamic_shapes(*examples: Any) -> tuple[Any, ...]:
@@ -93,7 +93,7 @@ def _leave(module: Any, _: Any, output: Any) -> Any:
     is_the_program = _is_the_program(is_root)
     if (is_root or is_the_program) and not torch.compiler.is_dynamo_compiling():
         _refuse_recorded_ops()
-    return as_tuples(output) if is_the_program else None
+    return _without_keyrows(output) if is_the_program else None
 
 
 def _is_the_program(is_root: bool) -> bool:
@@ -124,8 +124,16 @@ def _is_keyrows(value: Any) -> bool:
     return isinstance(value, Ragged | Vectors)
 
 
+def _contiguous(leaf: Any) -> Any:
+    return leaf.contiguous() if isinstance(leaf, Tensor) and leaf.layout == torch.strided else leaf
+
+
+def _without_keyrows(tree: Any) -> Any:
+    return pytree.tree_map(_plain, tree, is_leaf=_is_keyrows)
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Ragged):
         bags = value.values, value.lengths
         return bags if value.weights is None else (*bags, value.weights)
-    return as_tuples(dict(value)) if isinstance(value, Vectors) else value
+    return _without_keyrows(dict(value)) if isinstance(value, Vectors) else value
