@@ -113,6 +113,16 @@ def test_the_documented_acl_is_enough_for_a_cluster_that_moves_a_key(servers):
         assert target.client.execute_command("CLUSTER", "COUNTKEYSINSLOT", slot) == 1
 
 
+def test_a_refusal_by_another_node_is_not_blamed_on_the_seed(servers):
+    with servers.cluster() as nodes:
+        nodes[key_slot(b"a") * 3 // 16384].client.execute_command(
+            "ACL SETUSER", "default", "-@read"
+        )
+        store = kr.RedisStore(f"redis://127.0.0.1:{nodes[0].port}", cluster=True)
+        with pytest.raises(kr.errors.StoreError, match=r"^the cluster of .* refused a request"):
+            store.fetch(["a"])
+
+
 @pytest.mark.parametrize("scheme", ["sentinel", "redis+sentinel", "valkey-sentinel"])
 def test_a_sentinel_url_is_refused(scheme):
     with pytest.raises(ValueError, match="does not follow Sentinel"):

@@ -47,7 +47,8 @@ class Cluster:
     def explain(self, error: Exception) -> StoreError:
         if isinstance(error, exceptions.AskError):
             return StoreError(f"the cluster of {self._seed.node.name} keeps redirecting a key")
-        return self._seed.node.explain(error)
+        # Only replies come here unexplained, and any node may have sent one.
+        return self._seed.node.explain(error, name=f"the cluster of {self._seed.node.name}")
 
     def close(self) -> None:
         for member in list(self._members.values()):

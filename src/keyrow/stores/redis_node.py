@@ -56,29 +56,31 @@ class Node:
         for link in idle:
             link.close()
 
-    def explain(self, error: Exception, command: str | bytes | None = None) -> StoreError:
+    def explain(
+        self, error: Exception, command: str | bytes | None = None, name: str = ""
+    ) -> StoreError:
         """The error that a user sees for one of redis-py's, perhaps in answer to `command`."""
         if isinstance(error, StoreError):
             return error
-        reason = self._url.scrub(str(error))
+        name, reason = name or self.name, self._url.scrub(str(error))
         if isinstance(error, exceptions.TimeoutError | TimeoutError):
-            return StoreTimeoutError(f"{self.name} did not answer in time")
+            return StoreTimeoutError(f"{name} did not answer in time")
         if isinstance(error, exceptions.AuthenticationError):
             if "password" in self._url.options:
-                return StoreError(f"{self.name} refused the user name or password")
-            return StoreError(f"{self.name} needs a password; give it as redis://:password@host")
+                return StoreError(f"{name} refused the user name or password")
+            return StoreError(f"{name} needs a password; give it as redis://:password@host")
         if isinstance(error, exceptions.AskError | exceptions.ClusterCrossSlotError):
-            return StoreError(f"{self.name} is a node of a cluster; give RedisStore cluster=True")
+            return StoreError(f"{name} is a node of a cluster; give RedisStore cluster=True")
         if isinstance(error, exceptions.ResponseError):
             if "unknown command" in str(error):
                 reason = f"{reason.partition(', with args')[0]}. If it is a sentinel: {NO_SENTINEL}"
-            return StoreError(f"{self.name} refused a request: {reason}")
+            return StoreError(f"{name} refused a request: {reason}")
         if command and isinstance(error, exceptions.ConnectionError) and not _is_a_reply(error):
             return HangUpError(
-                f"cannot reach {self.name}: it hung up on {command!s}, as a proxy does that lacks "
+                f"cannot reach {name}: it hung up on {command!s}, as a proxy does that lacks "
                 f"the command ({reason})"
             )
-        return StoreError(f"cannot reach {self.name}: {reason}")
+        return StoreError(f"cannot reach {name}: {reason}")
 
     def _explain_login(self, error: Exception) -> StoreError:
         """Leaves out the server's words, which may quote the password, cut short or escaped."""
