@@ -97,8 +97,8 @@ def test_a_killed_pack_leaves_the_old_table(keyrow, tmp_path):
 
 
 def test_info_suggests_columns_that_load(keyrow, tmp_path):
-    text = "userId;score;n;tags;v;name;when\n7;1,5;;a|b;[0.5, 1];x y;2024-01-31\n"
-    text += "8;2;3;c;[1, 2];z;2024-02-01\n"
+    text = "userId;score;n;tags;v;name;when;click\n7;1,5;;a|b;[0.5, 1];x y;2024-01-31;0\n"
+    text += "8;2;3;c;[1, 2];z;2024-02-01;1\n"
     printed = keyrow("info", path := write(tmp_path / "a.csv", text))
     columns = eval(printed[printed.index("columns=") + len("columns=") :])
     assert columns == {
@@ -109,6 +109,7 @@ def test_info_suggests_columns_that_load(keyrow, tmp_path):
         "v": kr.FloatList(2),
         "name": kr.Id(),
         "when": kr.Int(),
+        "click": kr.Float(),
     }
     assert "rows: 2" in printed
     assert next(iter(kr.Loader(path, columns=columns, batch_size=2)))["score"].tolist() == [1.5, 2]

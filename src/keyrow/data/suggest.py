@@ -54,9 +54,12 @@ def suggest(name: str, chunk: Chunk) -> ColumnType | None:
     """The first type that reads all of the chunk's column; None if none does."""
     for kind in _candidates(name, plain(chunk.arrays[name])):
         try:
-            Schema({name: kind}).decode(chunk)
+            values = Schema({name: kind}).decode(chunk)[name]
         except KeyrowError:
             continue
+        # Zeros and ones are labels or flags, which a loss and a layer take as floats.
+        if isinstance(kind, Int) and np.isin(np.asarray(values), (0, 1)).all():
+            return Float(kind.fill)
         return kind
     return None
 
