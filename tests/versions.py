@@ -34,11 +34,13 @@ NEEDS_TRITON = needs("triton", "3.4", "the GPU engine")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport(item):
+def pytest_runtest_makereport(item, call):
     report = yield
-    if report.failed:
+    if report.failed and call.excinfo and item.path.name != "test_old_torch.py":
+        is_doctest = isinstance(item, pytest.DoctestItem)
+        said = report.longreprtext if is_doctest else str(call.excinfo.value)
         for words, (package, least) in EXPECTED.items():
-            if words in report.longreprtext and not has(package, least):
+            if words in said and not has(package, least):
                 reason = f"needs {package} {least} ({words})"
                 report.outcome, report.longrepr = "skipped", (str(item.path), 0, reason)
                 break

@@ -27,10 +27,11 @@ SLOTS = np.array([2, 0, 1, 2], np.int32)
 @pytest.fixture
 def vectors(monkeypatch):
     """The vectors of the launches, by their name. A false hint fails the launch."""
-    from triton.runtime import KernelInterface
-    from triton.runtime.interpreter import TensorHandle
+    from triton.runtime import JITFunction
+    from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
-    seen, subscript = defaultdict(set), KernelInterface.__getitem__
+    seen = defaultdict(set)
+    subscripts = {kind: kind.__getitem__ for kind in (JITFunction, InterpretedFunction)}
 
     def check(handle, name, values):
         if name == "tt.divisibility":
@@ -40,12 +41,13 @@ def vectors(monkeypatch):
         def launch(*arguments, **constants):
             for name in constants.keys() & {"ROW_VECTOR", "MATRIX_VECTOR", "VECTOR"}:
                 seen[name].add(constants[name])
-            return subscript(kernel, grid)(*arguments, **constants)
+            return subscripts[type(kernel)](kernel, grid)(*arguments, **constants)
 
         return launch
 
     monkeypatch.setattr(TensorHandle, "set_attr", check)
-    monkeypatch.setattr(KernelInterface, "__getitem__", record)
+    for kind in subscripts:
+        monkeypatch.setattr(kind, "__getitem__", record)
     return seen
 
 
