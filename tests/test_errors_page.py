@@ -47,6 +47,12 @@ def step_in_eval_mode():
     optimizer.step()
 
 
+def never_step():
+    table, _optimizer = trainable()
+    for _ in range(300):
+        table(IDS).sum().backward()
+
+
 def scale_gradients():
     (table, optimizer), scaler = trainable(), torch.amp.GradScaler("cpu")
     scaler.scale(table(IDS).sum()).backward()
@@ -159,6 +165,7 @@ MISTAKES = {
     "keyrow.optim takes modules": lambda: kr.optim.SGD(kr.Table(4).parameters()),
     "there is no keyrow.Table in the module": lambda: kr.optim.SGD(nn.Linear(4, 1)),
     "since every lookup was in eval mode": step_in_eval_mode,
+    "without a step of a keyrow optimizer": never_step,
     "GradScaler cannot unscale": scale_gradients,
     "a table was looked up during backward": checkpoint_activations,
     "AveragedModel cannot average the rows": lambda: torch.optim.swa_utils.AveragedModel(
@@ -227,6 +234,17 @@ def test_the_mistake_gives_the_quoted_words(words, tmp_path, monkeypatch):
     is_warning, message = said_by(MISTAKES[words]) if words in MISTAKES else ON_RANKS[words]()[0]
     assert words in message
     assert is_warning == CAUSES[words].startswith("A warning")
+
+
+@pytest.mark.parametrize("words", ["with gradients pending", "more than the capacity of"])
+def test_a_table_that_is_the_whole_model_gets_no_empty_name(words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert re.search("the table (cannot|of)", said_by(MISTAKES[words])[1])
+
+
+def test_another_width_is_told_the_way_out(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "use keyrow.warm_start" in said_by(MISTAKES["its rows have width"])[1]
 
 
 def test_the_table_of_classes_is_complete_and_true():

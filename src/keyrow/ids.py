@@ -252,7 +252,7 @@ def _spell(position: int, value: Any) -> bytes:
         if not value.is_finite() or value != value.to_integral_value():
             raise BadIdValueError(position, f"{value} is not a whole number, so it cannot be an id")
     elif isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise BadIdTypeError(position, f"this is a {type(value).__name__}, but {_KINDS}")
+        raise BadIdTypeError(position, f"this has the type {type(value).__name__}, but {_KINDS}")
     if not -(2**63) <= int(value) < 2**64:
         raise BadIdValueError(
             position, "this integer does not fit in 64 bits. Pass it as a string, to be hashed."

@@ -45,6 +45,11 @@ def moved(name: str, old: str, new: str) -> str:
     return joined(new, name.removeprefix(old).removeprefix("."))
 
 
+def the_table(name: str) -> str:
+    """For messages. A table that is the whole model has no name."""
+    return f"the table {name!r}" if name else "the table"
+
+
 def listed(names: Iterable[str], most: int = 8) -> str:
     names = list(names)
     return ", ".join(map(repr, names[:most])) + ", ..." * (len(names) > most)

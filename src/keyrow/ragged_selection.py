@@ -137,7 +137,7 @@ def _checked_index(index: Any, count: int) -> Tensor:
     refusal = "bags are indexed by an integer, a slice, 1-D integers or a 1-D bool mask, not"
     if not isinstance(index, Tensor | np.ndarray | list | range):
         if not hasattr(index, "to_numpy"):
-            raise InvalidTypeError(f"{refusal} a {type(index).__name__}")
+            raise InvalidTypeError(f"{refusal} {type(index).__name__}")
         index = np.asarray(index)
     elif isinstance(index, Tensor) and index.dtype == torch.uint8:
         raise InvalidTypeError("torch takes uint8 for a mask, so pass index.bool() or index.long()")

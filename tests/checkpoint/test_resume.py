@@ -157,7 +157,7 @@ def test_another_width_and_no_checkpoint(tmp_path):
 
 def test_what_cannot_be_saved_is_refused_before_anything_is_written(tmp_path):
     job = Job()
-    with pytest.raises(TypeError, match="extra/when is a PosixPath"):
+    with pytest.raises(TypeError, match="extra/when has the type PosixPath"):
         job.save(tmp_path / "a", extra={"when": tmp_path})
     job.items(torch.tensor([1])).sum().backward()
     with pytest.raises(kr.KeyrowError, match="gradients pending"):

@@ -48,7 +48,7 @@ def test_equal_uuids_in_a_polars_frame_are_one_id():
     keys = [UUID(int=7), UUID(int=8), UUID(int=7)]
     frame = pl.DataFrame({"x": keys})
     assert both_ways(frame, kr.Id()) == [hashed_bytes(key.bytes) for key in keys]
-    with pytest.raises(TypeError, match="this is a UUID"):
+    with pytest.raises(TypeError, match="this has the type UUID"):
         kr.to_ids(frame["x"])
 
 

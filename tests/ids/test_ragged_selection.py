@@ -133,9 +133,9 @@ def test_an_index_out_of_range_is_an_index_error(index):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: THREE[0, 1], "not a tuple"),
-        (lambda: THREE[True], "not a bool"),
-        (lambda: THREE["values"], "not a str"),
+        (lambda: THREE[0, 1], "not tuple"),
+        (lambda: THREE[True], "not bool"),
+        (lambda: THREE["values"], "not str"),
         (lambda: THREE[torch.ones(2)], "float32"),
         (lambda: THREE[torch.ones(3, dtype=torch.uint8)], "uint8 for a mask"),
         (lambda: THREE[[[0]]], r"shape \(1, 1\)"),

@@ -147,7 +147,7 @@ def test_grad_scaler_is_refused():
     ("misuse", "message"),
     [
         (lambda _, parts: kr.optim.Combined(), "at least one"),
-        (lambda _, parts: kr.optim.Combined(parts), "not a list"),
+        (lambda _, parts: kr.optim.Combined(parts), "not list"),
         (lambda _, parts: kr.optim.Combined(*parts, parts[0]), "0 and 3.*same parameter"),
         (lambda m, parts: kr.optim.Combined(parts[1], kr.optim.SGD(m)), "same parameter or table"),
         (lambda m, _: kr.optim.Combined(torch.optim.LBFGS(m.parameters())), "LBFGS"),

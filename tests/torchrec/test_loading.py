@@ -124,7 +124,7 @@ def test_loading_is_strict():
         (torch.ones(ROWS, 1), r"shape \(20, 1\)"),
         (torch.ones(ROWS, DIM, device="meta"), "meta device"),
         (torch.ones(ROWS, DIM, dtype=torch.uint8), "tensor of floats"),
-        ([1.0], "whole tensor, not a list"),
+        ([1.0], "whole tensor, not list"),
     ],
 )
 def test_a_weight_that_does_not_fit_is_named_and_no_table_changes(weight, message):

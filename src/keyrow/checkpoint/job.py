@@ -14,7 +14,7 @@ from keyrow.data.loader import Loader
 from keyrow.embeddings import Embeddings
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
 from keyrow.lookups.feature import UNPOOLED
-from keyrow.names import Aliases, inner_name, listed, walk
+from keyrow.names import Aliases, inner_name, listed, the_table, walk
 from keyrow.optim.base import TableOptimizer, routers_of
 from keyrow.optim.combined import parts_of
 from keyrow.sharding.rank_group import RankGroup
@@ -39,7 +39,7 @@ class TrainingJob:
         for optimizer in given:
             if not isinstance(optimizer, Optimizer):
                 raise InvalidTypeError(
-                    f"optimizers must hold optimizers, not a {type(optimizer).__name__}; "
+                    f"optimizers must hold optimizers, not {type(optimizer).__name__}; "
                     "put a scheduler's state_dict() in extra"
                 )
         self.optimizers = [_bare(part) for each in given for part in parts_of(_bare(each))]
@@ -60,7 +60,7 @@ class TrainingJob:
 
     def refuse_pending(self, verb: str) -> None:
         for name, table in self.tables.items():
-            table.refuse_pending(f"the table {name!r} cannot be {verb}")
+            table.refuse_pending(f"{the_table(name)} cannot be {verb}")
 
     def refuse_static_shards(self) -> None:
         """Dense state is saved by rank 0 alone, which would lose the other ranks' rows."""

@@ -8,6 +8,7 @@ import torch
 from keyrow.checkpoint.reading import Checkpoint, Part
 from keyrow.devices import current_stream, on_stream
 from keyrow.errors import FormatError, InvalidValueError
+from keyrow.names import the_table
 from keyrow.storage.columns import AnyColumn
 from keyrow.tables.resharding import dealt_anew, with_state
 from keyrow.tables.snapshot import Restoration, fields_of, owner_in, stored_dtype_of
@@ -21,11 +22,14 @@ def restore(
     table: TableState, checkpoint: Checkpoint, name: str, state: Collection[str] | None
 ) -> Restoration:
     """The saved table `name` as new contents, with these columns of optimizer state, or all."""
+    way_out = ""
     try:
-        restoration, is_exact = _restore(table, checkpoint.parts(name), state)
+        if (parts := checkpoint.parts(name))[0].header["dim"] != table.dim:
+            way_out = ". To start it afresh and keep the rest, use keyrow.warm_start."
+        restoration, is_exact = _restore(table, parts, state)
     except (InvalidValueError, FormatError) as error:
         raise type(error)(
-            f"cannot load the table {name!r} of {checkpoint.folder}: {error}"
+            f"cannot load {the_table(name)} of {checkpoint.folder}: {error}{way_out}"
         ) from None
     if is_exact and (log := restoration.storage.changes):
         # Under the saved name, since an increment of another name would lack the earlier rows.

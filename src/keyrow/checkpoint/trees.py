@@ -108,7 +108,7 @@ class _Encoder:
             )
         local = tensor.detach().to_local() if is_shard else tensor  # type: ignore[attr-defined]
         if kind := _odd_kind(local):
-            raise _unsupported(path, f"{kind} tensor")
+            raise _unsupported(path, f"is a {kind} tensor")
         if tensor.is_sparse:
             # Not coalesced, which would change the order of later sums.
             parts = *torch_private.sparse_parts(tensor), list(tensor.shape)
@@ -146,7 +146,7 @@ def _scalar(value: Any, path: str) -> Any:
                 f"{path} has two surrogates in a row, which JSON would join into one character"
             )
         return str.__str__(value)
-    raise _unsupported(path, type(value).__name__)
+    raise _unsupported(path, f"has the type {type(value).__name__}")
 
 
 def _as_key(encoded: Any, path: str) -> Hashable:
@@ -200,7 +200,7 @@ def _check_memory(tensor: Tensor, path: str) -> None:
         raise InvalidValueError(f"{path} is a tensor that cannot be copied: {error}") from None
 
 
-def _unsupported(path: str, kind: str) -> InvalidTypeError:
+def _unsupported(path: str, fault: str) -> InvalidTypeError:
     return InvalidTypeError(
-        f"{path} is a {kind}, but a checkpoint holds only JSON values and plain tensors"
+        f"{path} {fault}, but a checkpoint holds only JSON values and plain tensors"
     )

@@ -21,6 +21,7 @@ from keyrow.exports.pacing import Pause, PausingMemo
 from keyrow.exports.references import refuse_leads_to
 from keyrow.exports.served_table import ServedTable
 from keyrow.exports.stand_ins import copies_of, viewed_weights
+from keyrow.names import the_table
 from keyrow.sources.mapped_reader import MappedRows
 from keyrow.sources.source import fall_back_of
 from keyrow.tables.state import state_of, tables_in
@@ -125,7 +126,7 @@ class Blueprint:
             name, source = exported[vacancy], self._fall_backs.get(vacancy)
             if (dim := rows[name].dim) != vacancy.dim:
                 raise InvalidValueError(
-                    f"the table {name!r} has width {vacancy.dim} in the model, but {dim} in the "
+                    f"{the_table(name)} has width {vacancy.dim} in the model, but {dim} in the "
                     "export"
                 )
             source = tables[source] if isinstance(source, _Vacancy) else source

@@ -23,6 +23,7 @@ from keyrow.exports import versions
 from keyrow.exports.manifest import Manifest, TableEntry, path_of
 from keyrow.exports.served_table import ServedTable
 from keyrow.exports.writing import Names, Selection, VersionWriter
+from keyrow.names import the_table
 from keyrow.sources.mapped_rows import float_dtype
 from keyrow.storage.index import MAX_ROWS
 from keyrow.storage.precision import name_of
@@ -209,7 +210,7 @@ class _Export:
         for name, count in counts.items():
             if count > MAX_ROWS:
                 raise InvalidValueError(
-                    f"the table {name!r} has {count:,} rows, and a mapped table holds at most "
+                    f"{the_table(name)} has {count:,} rows, and a mapped table holds at most "
                     f"{MAX_ROWS:,}; use keyrow.publish for it"
                 )
         return counts

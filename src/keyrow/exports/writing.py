@@ -15,6 +15,7 @@ from keyrow.disk import durable
 from keyrow.disk.tensorfile import TensorWriter
 from keyrow.errors import InvalidValueError
 from keyrow.exports.manifest import FORMAT, File, delta_prefix
+from keyrow.names import the_table
 from keyrow.sharding.rank_group import RankGroup
 from keyrow.sources import mapped_format, mapped_rows
 from keyrow.sources.mapped_writer import DELTA_RANKS, RANKS, RowsWriter
@@ -125,7 +126,7 @@ class VersionWriter:
                 yield torch.from_numpy(ids), *mapped_rows.encode(rows, selection.dtype, 0)
             except mapped_rows.BadRowError as error:
                 raise InvalidValueError(
-                    f"cannot export the table {name!r}: in the row of id {ids[error.row]}, "
+                    f"cannot export {the_table(name)}: in the row of id {ids[error.row]}, "
                     f"{error.reason}. Repair or remove that row, or choose another dtype."
                 ) from None
 

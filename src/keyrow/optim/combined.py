@@ -218,7 +218,7 @@ def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def _checked(optimizer: Any) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise InvalidTypeError(
-            f"Combined takes optimizers, as in Combined(a, b), not a {type(optimizer).__name__}"
+            f"Combined takes optimizers, as in Combined(a, b), not {type(optimizer).__name__}"
         )
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure and closure.default is closure.empty:

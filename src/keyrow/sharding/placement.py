@@ -80,9 +80,10 @@ def _as_named(model: nn.Module, placement: Mapping[str, Any], ranks: int) -> Own
     known = {prefix for name in tables for prefix in prefixes_of(name)}
     for key, place in placement.items():
         if key not in known:
+            first_names = {table: name for name, table in reversed(tables.items())}
             raise InvalidValueError(
                 f"placement names {key!r}, which is no table and holds none. The model's tables "
-                f"are {listed(tables) or 'none'}."
+                f"are {listed(n for n, t in tables.items() if first_names[t] == n) or 'none'}."
             )
         # A script for several ranks also runs as one process, where nothing is sharded.
         if place != "by_id" and place >= ranks > 1:

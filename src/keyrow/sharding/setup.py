@@ -11,6 +11,7 @@ from torch import nn
 
 from keyrow import signals, torch_private
 from keyrow.errors import InvalidTypeError, InvalidValueError, UsageError
+from keyrow.names import the_table
 from keyrow.sharding.all_to_all import AllToAll
 from keyrow.sharding.cargo import Cargo
 from keyrow.sharding.placement import TO_PLACE_ANEW, Owners, Placement, check_placement, owners_for
@@ -159,15 +160,15 @@ def _describe(
     """What must be the same on all ranks."""
     described = {}
     for name, table in tables.items():
-        table.refuse_pending(f"the table {name!r} cannot be sharded")
+        table.refuse_pending(f"{the_table(name)} cannot be sharded")
         owner, wire, settings = owners.get(table), _wire_dtype_of(wire_dtype), table.settings()
         if router := table.distribution.router:
             if router.peers is not team.peers:
-                raise UsageError(f"the table {name!r} is already sharded over another group")
+                raise UsageError(f"{the_table(name)} is already sharded over another group")
             place = table.distribution.owner
             if owners.get(table, place) != place or (wire_dtype and wire != router.wire_dtype):
                 raise UsageError(
-                    f"the table {name!r} is already sharded {describe_place(place)}, with "
+                    f"{the_table(name)} is already sharded {describe_place(place)}, with "
                     f"wire_dtype={router.wire_dtype}. {TO_PLACE_ANEW}"
                 )
             del settings["optimizer state"]  # a shard gets it with its first gradient
@@ -187,7 +188,7 @@ def _refuse_differences(descriptions: list[dict[str, dict[str, Any]]]) -> None:
             for setting, value in settings.items():
                 if other[name].get(setting, value) != value:
                     raise InvalidValueError(
-                        f"the table {name!r} has {setting}={value!r} on rank 0, but "
+                        f"{the_table(name)} has {setting}={value!r} on rank 0, but "
                         f"{setting}={other[name][setting]!r} on rank {rank}"
                     )
 

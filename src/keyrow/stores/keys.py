@@ -109,5 +109,6 @@ def _plain_key(position: int, key: Any) -> int | str:
     if isinstance(key, float | np.floating):
         return "" if np.isnan(key) else int(to_ids([key]))
     raise InvalidTypeError(
-        f"keys[{position}] is a {type(key).__name__}, but keys are integers, strings or bytes"
+        f"keys[{position}] has the type {type(key).__name__}, "
+        "but keys are integers, strings or bytes"
     )

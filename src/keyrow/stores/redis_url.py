@@ -37,7 +37,7 @@ class Url:
 
     def __init__(self, url: str) -> None:
         if not isinstance(url, str):
-            raise InvalidTypeError(f"url must be a string, not a {type(url).__name__}")
+            raise InvalidTypeError(f"url must be a string, not {type(url).__name__}")
         parts, options = _parse(url)
         self.options: dict[str, Any] = {"protocol": 2, "socket_read_size": 1 << 16} | options
         self.connection_class = self.options.pop("connection_class", redis.Connection)

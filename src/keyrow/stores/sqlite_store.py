@@ -59,7 +59,7 @@ class SqliteStore:
     def __init__(self, path: str | os.PathLike[str], *, key: str = DEFAULT_TEMPLATE) -> None:
         self.key = KeyTemplate(key).text
         if not isinstance(path, str | os.PathLike):
-            raise InvalidTypeError(f"path must be the name of a file, not a {type(path).__name__}")
+            raise InvalidTypeError(f"path must be the name of a file, not {type(path).__name__}")
         if path in ("", ":memory:"):
             raise InvalidValueError(f"path must be the name of a file, not {path!r}")
         self._path = Path(path).expanduser().absolute()

@@ -43,7 +43,7 @@ def check(weight: Any, shape: tuple[int, int], table: Any, key: str) -> None:
     """Refuse an entry of a `state_dict` that cannot be loaded into `table`."""
     if type(weight) not in (Tensor, nn.Parameter):
         raise InvalidTypeError(
-            f"{key} must be a whole tensor, not a {type(weight).__name__}; gather a sharded one"
+            f"{key} must be a whole tensor, not {type(weight).__name__}; gather a sharded one"
         )
     if not weight.is_floating_point() or weight.layout != torch.strided:
         raise InvalidTypeError(f"{key} must be a dense tensor of floats, not {weight.type()}")
