@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.versions import NEEDS_TRITON
+from tests.versions import NEEDS_TRITON, needs
 
 pytestmark = NEEDS_TRITON
 
@@ -58,6 +58,7 @@ def test_no_kernel_spills(variants):
     assert [each for each in variants if each["spilled"]] == []
 
 
+@needs("triton", "3.9", "this budget")  # 3.4 takes 83 on Hopper, and still spills none
 def test_a_float32_training_step_takes_few_registers(variants):
     step = [
         each for each in of_wide_rows(variants, "aligned") if each["kernel"] in ("pool", "update")
