@@ -131,6 +131,17 @@ def test_few_columns_of_a_remote_file_take_few_bytes(name):
     assert sum(reads_of(name, [0, 25])[1]) < WIDE.nbytes / 8
 
 
+@pytest.mark.parametrize("page_bytes", [1 << 12, 1 << 14, 1 << 17])
+@pytest.mark.parametrize("columns", [1, 3, 16])
+def test_small_pages_are_read_through_a_buffer_of_any_size(page_bytes, columns, tmp_path):
+    """Pyarrow 17 and 18 fail on some of these with a buffer."""
+    table = WIDE.select(range(columns))
+    pq.write_table(table, path := tmp_path / "a.parquet", data_page_size=page_bytes)
+    [batch] = kr.Loader(path, columns=dict.fromkeys(table.schema.names, kr.Id()), batch_size=40_000)
+    assert np.array_equal(list(batch.values()), NUMBERS[:columns])
+
+
+@pytest.mark.skipif(parquet._IS_BUFFERING_BROKEN, reason="this Arrow cannot stream pages")
 def test_a_remote_row_group_that_is_too_large_is_streamed(monkeypatch):
     monkeypatch.setattr(parquet, "_REMOTE_BUFFER_BYTES", 1 << 19)
     _, loading = reads_of("a.parquet", range(3))

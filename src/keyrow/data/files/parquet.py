@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from keyrow.data.files.base import Chunk, rows_per_chunk
@@ -14,6 +15,8 @@ from keyrow.data.files.remote import Coalesced, Span, merged
 _LOCAL_BUFFER_BYTES = 1 << 18
 _REMOTE_BUFFER_BYTES = 64 << 20
 _LARGEST_DICTIONARY_BYTES = 1 << 19
+# These releases fail or crash on valid files if they read through a buffer (Arrow's GH-43949).
+_IS_BUFFERING_BROKEN = pa.__version__.partition(".")[0] in ("17", "18")
 
 
 class ParquetFile(ColumnarFile):
@@ -90,7 +93,7 @@ class ParquetFile(ColumnarFile):
             budget, spans = _REMOTE_BUFFER_BYTES, merged(map(_span, leaves))
             if sum(stop - start for start, stop in spans) <= budget:
                 return Coalesced(file, spans), 0
-        return file, max(budget // max(len(leaves), 1), 1 << 14)
+        return file, 0 if _IS_BUFFERING_BROKEN else max(budget // max(len(leaves), 1), 1 << 14)
 
 
 def _may_lead(path: str, leaf: str) -> bool:
