@@ -168,8 +168,8 @@ def _is_export_traced() -> bool:
 
 # Torch 2.6 lacks the public function, but outside Dynamo says that it compiles only in an export.
 _is_exporting_eagerly = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
-# Before 2.10, Dynamo takes the public function to be true, under `torch.compile` too.
-is_exporting = _is_export_traced if torch.__version__ < "2.10" else _is_exporting_eagerly
+# Before 2.12, Dynamo takes the public function to be true, under `torch.compile` too.
+is_exporting = _is_export_traced if torch.__version__ < "2.12" else _is_exporting_eagerly
 
 
 def is_called_by_export() -> bool:
