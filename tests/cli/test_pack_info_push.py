@@ -96,6 +96,23 @@ def test_a_killed_pack_leaves_the_old_table(keyrow, tmp_path):
     assert contents(kr.MappedTable(tmp_path / "out")) == ROWS
 
 
+def test_info_suggests_no_float_for_times_or_for_numbers_that_start_blank(keyrow, tmp_path):
+    late = [None] * 5000 + [1_704_067_201]
+    table = pa.table(
+        {
+            "seconds": late,
+            "time": pa.array(late, pa.timestamp("s")),
+            "zeros": [0] * 5000 + late[-1:],
+            "wait": pa.array([0, 1] * 2500 + late[-1:], pa.duration("s")),
+        }
+    )
+    pq.write_table(table, path := tmp_path / "a.parquet")
+    printed = keyrow("info", path)
+    columns = eval(printed[printed.index("columns=") + len("columns=") :])
+    [batch] = kr.Loader(path, columns=columns, batch_size=len(table))
+    assert [column[-1].item() for column in batch.values()] == late[-1:] * 4
+
+
 def test_info_suggests_columns_that_load(keyrow, tmp_path):
     text = "userId;score;n;tags;v;name;when;click\n7;1,5;;a|b;[0.5, 1];x y;2024-01-31;0\n"
     text += "8;2;3;c;[1, 2];z;2024-02-01;1\n"

@@ -53,15 +53,21 @@ def suggest_columns(place: Any, csv: Csv | None, names: list[str]) -> dict[str, 
 def suggest(name: str, chunk: Chunk) -> ColumnType | None:
     """The first type that reads all of the chunk's column; None if none does."""
     for kind in _candidates(name, plain(chunk.arrays[name])):
-        try:
-            values = Schema({name: kind}).decode(chunk)[name]
-        except KeyrowError:
+        if (values := _decoded(name, kind, chunk)) is None:
             continue
-        # Zeros and ones are labels or flags, which a loss and a layer take as floats.
-        if isinstance(kind, Int) and np.isin(np.asarray(values), (0, 1)).all():
-            return Float(kind.fill)
-        return kind
+        # Zeros and ones are labels or flags, which a loss and a layer take as floats. Zeros alone
+        # may be the start of a sparse column of large numbers, whose digits a float would lose.
+        if not isinstance(kind, Int) or np.unique(np.asarray(values)).tolist() != [0, 1]:
+            return kind
+        return kind if _decoded(name, Float(kind.fill), chunk) is None else Float(kind.fill)
     return None
+
+
+def _decoded(name: str, kind: ColumnType, chunk: Chunk) -> Any:
+    try:
+        return Schema({name: kind}).decode(chunk)[name]
+    except KeyrowError:
+        return None
 
 
 def _candidates(name: str, array: Any) -> list[ColumnType]:
