@@ -170,6 +170,23 @@ def test_an_optimizer_that_never_steps_is_warned_of_once(is_sharded, end_of_batc
     assert all("and 1 more without a step" in message for _, message in said)
 
 
+def backward_clip_and_step():
+    emb = kr.shard(kr.Embeddings({"a": kr.Feature(new_table())}))
+    optimizer = kr.optim.SGD(emb)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with mock.patch.object(missing_steps, "MOST_BACKWARDS", 3):
+            for _ in range(2):
+                emb({"a": IDS}).concat().sum().backward()
+                kr.optim.clip_grad_norm_(emb, 1.0)
+            optimizer.step()
+    return [str(warning.message) for warning in caught]
+
+
+def test_delivering_gradients_to_their_owners_is_no_backward():
+    assert ranks.run(2, backward_clip_and_step) == [[], []]
+
+
 class Plain(lightning.LightningModule):
     def __init__(self):
         super().__init__()

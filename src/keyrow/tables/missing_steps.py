@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable
 
 from keyrow.tables.state import TableState
-from keyrow.torch_private import backward_number
+from keyrow.torch_private import backward_number, is_in_backward
 
 # More than anyone accumulates for a recommender, and reached before memory runs out.
 MOST_BACKWARDS = 300
@@ -12,6 +12,8 @@ MOST_BACKWARDS = 300
 
 def count_backward(tables: Iterable[TableState]) -> None:
     """Note that the running backward has left gradients with these tables."""
+    if not is_in_backward():  # an owner gets the gradients of other ranks in a step or a clipping
+        return
     number, unstepped = backward_number(), []
     for table in tables:
         if table.last_backward != number:
