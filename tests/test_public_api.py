@@ -3,6 +3,7 @@
 After adding one, write the list again with `python -m tests.test_public_api`.
 """
 
+import dataclasses
 import enum
 import inspect
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import typer
 
 import keyrow as kr
+from keyrow.checkpoint.report import WarmStartReport
 from keyrow.cli import app
 from keyrow.embeddings import Vectors
 from keyrow.integrations import lightning
@@ -48,11 +50,12 @@ def describe(name, thing):
 
 def public_api():
     lines = list(describe("kr", kr))
-    # Users get these two from a call, and do not build them.
+    # Users get these three from a call, and do not build them.
     for name in "concat", "mask":
         lines += describe(f"kr.embeddings.Vectors.{name}", getattr(Vectors, name))
     for name in "__enter__", "append":
         lines += describe(f"kr.MappedTable.builder(...).{name}", getattr(MappedTableBuilder, name))
+    lines += [f"kr.warm_start(...).{field.name}" for field in dataclasses.fields(WarmStartReport)]
     # Its methods are Lightning's own. tests/torchrec pins the other integration.
     lines.append("keyrow.integrations.lightning.Module" + signature(lightning.Module.__init__))
     for name, command in typer.main.get_command(app).commands.items():

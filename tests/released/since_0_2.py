@@ -42,6 +42,10 @@ def left_padded():
     return kr.Embeddings({"tile": runs.feature(trained_table(), "tile", pad="left")})
 
 
+def warm_start():
+    return kr.warm_start("checkpoint", runs.limited_job(seed=2)[0], skip=["source_SGD"])
+
+
 def frozen(dtype=None):
     torch.manual_seed(1)
     model = kr.Embeddings(runs.shared() | {"mean": runs.transforms()["mean"]})
@@ -68,6 +72,7 @@ OBJECTS = {
         lambda: kr.Encoder(CSV_COLUMNS, csv=kr.Csv(decimal=",")),
         lambda encode: encode([CSV_RECORD]),
     ),
+    "report of a warm start": (warm_start, vars),
     "Combined": (combined_job, resume),
     "Table of half rows": (
         partial(trained_table, stored_dtype="bfloat16"),
