@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 
 from tests.servers import free_port
+from tests.versions import needs
 
 DOCS = Path(__file__).parents[1] / "docs"
+FSDP_PAGE = pytest.param("fsdp.md", marks=needs("torch", "2.7", "FSDP2 on CPU ranks"))
 
 
-@pytest.mark.parametrize("page", ["sharding.md", "fsdp.md"])
+@pytest.mark.parametrize("page", ["sharding.md", FSDP_PAGE])
 def test_the_first_example_runs_on_two_ranks(page, tmp_path):
     script = re.search(r"^```py(?:thon)?\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S)[1]
     (tmp_path / "train.py").write_text(script)

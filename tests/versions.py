@@ -31,6 +31,7 @@ def needs(package, least, reason):
 
 
 NEEDS_TRITON = needs("triton", "3.4", "the GPU engine")
+NEEDS_STRICT_EXPORT = needs("torch", "2.10", "a strict export")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -61,7 +61,7 @@ def jrc_loss(
     logits = checks.floats(logits, "logits", 2)
     if logits.shape[1] != 2:
         raise InvalidValueError(f"logits must have shape (B, 2), not {tuple(logits.shape)}")
-    if not isinstance(alpha, int | float | np.floating | Tensor) or not 0 <= alpha <= 1:
+    if not isinstance(alpha, (int, float, np.floating, Tensor)) or not 0 <= alpha <= 1:
         raise InvalidValueError(f"alpha must be from 0 to 1, not {alpha}")
     if reduction not in ("mean", "sum", "none"):
         raise InvalidValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
@@ -120,7 +120,7 @@ def listwise_rank_loss(
     checks.parallel(logits=logits, labels=_flat(labels))
     if isinstance(temperature, Tensor) and temperature.numel() == 1:
         temperature = temperature.reshape(())
-    elif not isinstance(temperature, int | float | np.floating) or not temperature > 0:
+    elif not isinstance(temperature, (int, float, np.floating)) or not temperature > 0:
         raise InvalidValueError(f"temperature must be one number above 0, not {temperature}")
     lists, room, count = _lists(logits, sessions, lengths)
 
@@ -141,7 +141,7 @@ def _tops(logits: Tensor, groups: Tensor, count: int, backend: str) -> Tensor:
 
 
 def _factors(weights: Tensor | float, logits: Tensor) -> Tensor:
-    if isinstance(weights, int | float | np.integer | np.floating):
+    if isinstance(weights, (int, float, np.integer, np.floating)):
         return logits.new_full(logits.shape[:1], float(weights))
     if isinstance(weights, Tensor) and not (weights.is_floating_point() or weights.is_complex()):
         weights = weights.to(logits.dtype)
@@ -166,7 +166,7 @@ def _lists(
     if (sessions is None) == (lengths is None):
         raise InvalidValueError("pass either sessions or lengths, to say which samples form a list")
     if lengths is not None:
-        if isinstance(lengths, list | tuple):
+        if isinstance(lengths, (list, tuple)):
             lengths = torch.tensor(lengths, dtype=None if lengths else torch.int64)
         lists = jagged_segment_ids(lengths, size).to(logits.device)
         return lists, lengths.shape[0], max(lengths.shape[0], 1)

@@ -276,7 +276,7 @@ class Ragged:
             device: Where the values, offsets and weights go.
             non_blocking: As for `torch.Tensor.to`.
         """
-        if not isinstance(device, torch.device | str | int):
+        if not isinstance(device, (torch.device, str, int)):
             raise InvalidTypeError(f"Ragged.to takes a device, not {device!r}")
         return pytree.tree_map(lambda part: part.to(device, non_blocking=non_blocking), self)
 

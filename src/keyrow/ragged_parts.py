@@ -66,7 +66,7 @@ def listed(given: Any, name: str) -> list[Any]:
             len(bag)
     except TypeError:
         raise InvalidTypeError(refusal) from None
-    if any(isinstance(bag, str | bytes) for bag in bags):
+    if any(isinstance(bag, (str, bytes)) for bag in bags):
         raise InvalidTypeError(f"{refusal}, but one of its bags is a single string")
     return bags
 
@@ -84,7 +84,7 @@ def concatenate(
 ) -> tuple[Tensor, list[int]]:
     """The values of a list, array or tensor for each bag, end to end, and the bags' lengths."""
     lengths = [len(bag) for bag in bags]
-    if all(isinstance(bag, list | tuple) for bag in bags):
+    if all(isinstance(bag, (list, tuple)) for bag in bags):
         return convert([value for bag in bags for value in bag], name), lengths
     # An empty bag has no say in the dtype: `torch.tensor([])` is float.
     parts = [convert(bag, name) for bag in bags if len(bag)]
@@ -96,8 +96,8 @@ def concatenate(
 def values_of(lists: Sequence[Any]) -> tuple[Tensor, list[int]]:
     """Like `concatenate`. If some values are no numbers, all of them go through the id rule."""
     # Torch would take a bytearray for a row of numbers, and fails on a string while it compiles.
-    firsts = (bag[0] for bag in lists if isinstance(bag, list | tuple) and bag)
-    if not any(isinstance(first, str | bytes | bytearray) for first in firsts):
+    firsts = (bag[0] for bag in lists if isinstance(bag, (list, tuple)) and bag)
+    if not any(isinstance(first, (str, bytes, bytearray)) for first in firsts):
         with suppress(InvalidTypeError):
             return concatenate(lists, "lists")
     return (torch.compiler.disable(_ids_of) if torch.compiler.is_compiling() else _ids_of)(lists)

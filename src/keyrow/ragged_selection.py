@@ -36,7 +36,7 @@ def is_one_number(index: Any) -> bool:
         return index.dim() == 0 and index.dtype in INTEGERS + WIDE_UNSIGNED
     if isinstance(index, np.ndarray):
         return index.ndim == 0 and index.dtype.kind in "iu"
-    return isinstance(index, int | np.integer) and not isinstance(index, bool)
+    return isinstance(index, (int, np.integer)) and not isinstance(index, bool)
 
 
 def some_bags(parts: Parts, index: Any) -> Parts:
@@ -63,7 +63,7 @@ def repeated(parts: Parts, repeats: Any) -> Parts:
     count, device = parts[1].shape[0] - 1, parts[1].device
     numbers = torch.arange(count, device=device)
     # In an export this may be a dynamic size, which a tensor of it would fix.
-    if isinstance(repeats, int | torch.SymInt) and not isinstance(repeats, bool) and repeats >= 0:
+    if isinstance(repeats, (int, torch.SymInt)) and not isinstance(repeats, bool) and repeats >= 0:
         return _picked(parts, numbers.repeat_interleave(repeats))
     times = _signed(as_tensor(repeats, "repeats"))
     if times.dtype not in INTEGERS:
@@ -119,7 +119,7 @@ def padded(
         if is_exporting():
             raise UsageError("under torch.export, give to_padded a length")
         length = int(lengths.max()) if len(lengths) else 0
-    if not isinstance(length, int | np.integer) or length < 0:
+    if not isinstance(length, (int, np.integer)) or length < 0:
         raise InvalidValueError(f"length must be an integer of 0 or more, not {length!r}")
     length = int(length)
     if keep == "last":
@@ -135,7 +135,7 @@ def padded(
 def _checked_index(index: Any, count: int) -> Tensor:
     """`(N,)` int64 numbers of bags, or a `(count,)` mask."""
     refusal = "bags are indexed by an integer, a slice, 1-D integers or a 1-D bool mask, not"
-    if not isinstance(index, Tensor | np.ndarray | list | range):
+    if not isinstance(index, (Tensor, np.ndarray, list, range)):
         if not hasattr(index, "to_numpy"):
             raise InvalidTypeError(f"{refusal} {type(index).__name__}")
         index = np.asarray(index)

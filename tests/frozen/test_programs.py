@@ -22,9 +22,8 @@ from tests.frozen.models import (
     with_raggeds,
 )
 from tests.reference import table_of
-from tests.versions import needs
+from tests.versions import NEEDS_STRICT_EXPORT, needs
 
-STRICT = needs("torch", "2.9", "a strict export")
 WITHOUT_KEYROW = """
 import sys, torch
 sys.modules["keyrow"] = sys.modules["numba"] = None
@@ -158,7 +157,7 @@ def _sizes_from_values(model, batch):
     return *pooled, ops.jagged_segment_ids(batch["bags"][1])
 
 
-@needs("torch", "2.9", "exporting such sizes")
+@needs("torch", "2.10", "exporting such sizes")
 def test_bags_whose_sizes_depend_on_values_are_exported(tmp_path):
     feature = kr.Feature(table_of(EveryPool().rows), pool="mean")
     model = Calling(_sizes_from_values, embeddings=kr.Embeddings({"ids": feature})).eval()
@@ -186,7 +185,7 @@ def test_what_has_no_standard_form_is_refused(function, message):
     assert program.module()(torch.tensor([4, 4, 1])).tolist() == [4, 1]
 
 
-@STRICT
+@NEEDS_STRICT_EXPORT
 @pytest.mark.filterwarnings("error:.*side effects")
 def test_strict_export_gives_the_same():
     def forward(model, batch):
@@ -200,7 +199,7 @@ def test_strict_export_gives_the_same():
         assert_same(program.module()(batch), [inner.expected(batch), torch.tensor([0, 2, 4])])
 
 
-@STRICT
+@NEEDS_STRICT_EXPORT
 def test_a_part_of_a_frozen_model_and_a_module_around_one_are_exported():
     features = {"bags": kr.Feature(table_of(EveryPool().rows))}
     model = Calling(lambda model, batch: model.tower(batch), tower=kr.Embeddings(features)).eval()
@@ -212,7 +211,7 @@ def test_a_part_of_a_frozen_model_and_a_module_around_one_are_exported():
     assert_same(exported(again, example, strict=True).module()(batch), model(batch).concat())
 
 
-@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=STRICT)])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=NEEDS_STRICT_EXPORT)])
 def test_a_ragged_input_and_a_model_that_is_not_frozen_are_refused(strict):
     model, batch = EveryPool().module, batch_of(BATCHES[0])
     # The strict tracer wraps what a model raises.

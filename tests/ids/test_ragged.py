@@ -11,7 +11,6 @@ from torch.utils import _pytree
 from torch.utils.data import DataLoader
 
 from keyrow import KeyrowError, Ragged
-from tests.versions import needs
 
 bags = st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), max_size=5), max_size=6)
 
@@ -60,7 +59,6 @@ def test_text_is_hashed_as_a_bytearray_and_from_a_generator():
     assert (bags.tolist(), bags.weights.tolist()) == ([[hashed, 4], []], [1, 2])
 
 
-@needs("torch", "2.9", "compiled code that meets a read-only array")
 def test_text_is_hashed_in_compiled_code():
     hashed = xxhash.xxh64_intdigest(b"user_7") - 2**64
     compiled = torch.compile(lambda lists: Ragged.from_lists(lists).values + 1, backend="eager")

@@ -16,6 +16,7 @@ from keyrow import KeyrowError, Ragged
 from keyrow.errors import OutOfRangeError
 from tests.frozen.models import Calling, exported
 from tests.reference import table_of
+from tests.versions import NEEDS_STRICT_EXPORT
 
 LISTS = st.lists(st.lists(st.integers(-99, 99), max_size=4), max_size=6)
 BOUND = st.none() | st.integers(-8, 8)
@@ -180,7 +181,7 @@ def test_a_model_that_selects_bags_compiles_and_exports():
         assert run(batch).tolist() == [10, 101, 101, 10, 10]
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=NEEDS_STRICT_EXPORT)])
 def test_an_export_repeats_bags_by_a_dynamic_size(strict):
     def forward(self, batch):
         bags = Ragged.from_lengths(*batch["bags"])

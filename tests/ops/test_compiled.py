@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch._dynamo import config as dynamo_config
 
 import keyrow as kr
 from keyrow import losses, ops
+from tests.versions import has
 
 
 def everything(rows, weights, index, offsets, backend):
@@ -31,8 +33,15 @@ def everything(rows, weights, index, offsets, backend):
     ]
 
 
+@pytest.fixture
+def sizes_from_values():
+    """From torch 2.10, `fullgraph=True` allows them by itself."""
+    with dynamo_config.patch(capture_dynamic_output_shape_ops=not has("torch", "2.10")):
+        yield
+
+
 @pytest.mark.parametrize("backend_name", ["auto", "torch"])
-def test_ops_compile_without_a_graph_break(backend_name):
+def test_ops_compile_without_a_graph_break(backend_name, sizes_from_values):
     compiled = torch.compile(everything, fullgraph=True, backend="aot_eager")
     for size in 6, 9:  # the second size makes the shapes symbolic
         inputs = [torch.randn(size, 2, requires_grad=True), torch.rand(size, requires_grad=True)]

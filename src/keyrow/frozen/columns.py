@@ -57,7 +57,7 @@ class Column:
         self._numbers: Tensor | None = None
         self.weights: Tensor | None = None
         is_dense = isinstance(value, Tensor) and not value.is_nested and value.dim() in (1, 2)
-        if not is_dense and not (is_traced() and isinstance(value, Ragged | tuple)):
+        if not is_dense and not (is_traced() and isinstance(value, (Ragged, tuple))):
             ids, bags = parse(value, name)
             value = bags.around(ids)
         if is_dense:

@@ -121,7 +121,7 @@ def _refuse_keyrows(inputs: Any) -> None:
 
 
 def _is_keyrows(value: Any) -> bool:
-    return isinstance(value, Ragged | Vectors)
+    return isinstance(value, (Ragged, Vectors))
 
 
 def _contiguous(leaf: Any) -> Any:

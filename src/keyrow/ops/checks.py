@@ -39,7 +39,7 @@ def integers(value: Any, name: str) -> Tensor:
 
 def size(value: Any, name: str, least: int = 0) -> int:
     """`value` as a count, which may be symbolic."""
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise InvalidTypeError(f"{name} must be an integer, not {value!r}")
         value = value.__index__()

@@ -87,9 +87,9 @@ def ids_encode(ids_list: Sequence[Tensor], table_ids: Tensor | Sequence[int]) ->
         >>> kr.ops.ids_encode([torch.tensor([1, 2, 3]), torch.tensor([4, 5])], [0, 100]).tolist()
         [1, 2, 3, 104, 105]
     """
-    if isinstance(table_ids, list | tuple):
+    if isinstance(table_ids, (list, tuple)):
         for offset in table_ids:
-            if not isinstance(offset, int | np.integer) or not -(2**63) <= offset < 2**63:
+            if not isinstance(offset, (int, np.integer)) or not -(2**63) <= offset < 2**63:
                 raise InvalidValueError(f"table_ids must hold int64 offsets, not {offset!r}")
         table_ids = torch.tensor(table_ids, dtype=torch.int64, device="cpu")
     return _ids_encode(ids_list, table_ids)
@@ -149,7 +149,7 @@ def jagged_segment_ids(lengths: Tensor, output_size: int | None = None) -> Tenso
 
 
 def _tensors(given: Any, name: str) -> list[Tensor]:
-    if not isinstance(given, list | tuple):
+    if not isinstance(given, (list, tuple)):
         raise InvalidTypeError(f"{name} must be a list of tensors, not {type(given).__name__}")
     if not given:
         raise InvalidValueError(f"{name} is an empty list")
