@@ -5,9 +5,9 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
 SECTIONS = {
-    "Against FBGEMM": "Step, against FBGEMM (Zen 3; about 2× with AVX-512)",
-    "Against `nn.EmbeddingBag`": "Step, against nn.EmbeddingBag (Zen 3)",
-    "Two ranks": "Step on two ranks, against TorchRec over gloo, by table (Zen 3)",
+    "Against FBGEMM": "Step, against FBGEMM (Zen 4)",
+    "Against `nn.EmbeddingBag`": "Step, against nn.EmbeddingBag (Zen 4)",
+    "Two ranks": "Step on two ranks, against TorchRec over gloo, by id (Zen 4)",
     "Joins": "Join, against Merlin (Zen 3)",
 }
 LEFT, WIDTH, LINE = 170, 470, 17
@@ -23,7 +23,7 @@ def ratios(heading: str) -> list[tuple[str, float]]:
         if header[0] == "Width"
         else (lambda row: ", ".join(row[:2]))
     )
-    column = header.index("Ratio" if "Ratio" in header else "Ratio by table")
+    column = header.index("Ratio" if "Ratio" in header else "Ratio by id")
     return [(named(row), float(row[column])) for row in rows if row[0] != "Geometric mean"]
 
 
