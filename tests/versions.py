@@ -32,6 +32,9 @@ def needs(package, least, reason):
 
 NEEDS_TRITON = needs("triton", "3.4", "the GPU engine")
 NEEDS_STRICT_EXPORT = needs("torch", "2.10", "a strict export")
+NEEDS_STREAMED_PAGES = pytest.mark.skipif(
+    has("pyarrow", "17") and not has("pyarrow", "19"), reason="this Arrow cannot stream pages"
+)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

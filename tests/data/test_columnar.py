@@ -16,6 +16,7 @@ from pyarrow import feather, orc
 import keyrow as kr
 from keyrow.data.files import parquet
 from tests.data.storage import Bucket, values
+from tests.versions import NEEDS_STREAMED_PAGES
 
 DAYS = [datetime(1, 1, 1), datetime(1969, 12, 31), datetime(2024, 1, 5), datetime(9999, 12, 31)]
 TIMES = pa.table({"end": pa.array(DAYS, pa.timestamp("us"))})
@@ -141,7 +142,7 @@ def test_small_pages_are_read_through_a_buffer_of_any_size(page_bytes, columns, 
     assert np.array_equal(list(batch.values()), NUMBERS[:columns])
 
 
-@pytest.mark.skipif(parquet._IS_BUFFERING_BROKEN, reason="this Arrow cannot stream pages")
+@NEEDS_STREAMED_PAGES
 def test_a_remote_row_group_that_is_too_large_is_streamed(monkeypatch):
     monkeypatch.setattr(parquet, "_REMOTE_BUFFER_BYTES", 1 << 19)
     _, loading = reads_of("a.parquet", range(3))

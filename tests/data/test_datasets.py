@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 import keyrow as kr
 from keyrow.data.files import arrow_dataset
 from tests.data.storage import parquet_of, values
-from tests.versions import has, needs
+from tests.versions import NEEDS_STREAMED_PAGES, has, needs
 
 ROWS = pa.table(
     {
@@ -250,6 +250,7 @@ def test_another_librarys_data_set_is_read_by_its_own_fragments():
     assert loader_of(Foreign(ROWS[:9])).state_dict() != loader_of(Foreign(ROWS[1:10])).state_dict()
 
 
+@NEEDS_STREAMED_PAGES
 def test_a_large_row_group_is_streamed(tmp_path):
     users = np.random.default_rng(0).integers(2**62, size=3_000_000)
     (tmp_path / "a.parquet").write_bytes(parquet_of(users, row_group_size=len(users)))
