@@ -188,7 +188,7 @@ def fail_to_save(folder):
         with pytest.raises(kr.KeyrowError, match=words):
             save(folder, job, **options)
 
-    refused("extra/0 is a set", extra=[{1}])
+    refused("extra/0 has the type set", extra=[{1}])
     refused("extra/0 is a DTensor.*full_tensor", extra=[weight])
     with job.model.head.register_state_dict_pre_hook(fail_on_rank_1):
         refused("planted")
